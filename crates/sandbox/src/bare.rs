@@ -1,5 +1,5 @@
-//! A VMM with nothing of the server around it: no record, checksum, confinement or identity. Benchmarks measure
-//! everything else against it.
+//! A VMM with nothing of the server around it: no record, checksum, confinement or identity.
+//! Benchmarks measure everything else against it.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,36 +7,43 @@ use std::time::{Duration, Instant};
 
 use dormouse_vmm::{Afterwards, Container, Driver, Image, MachineSpec, Pipe, Port, SaveRam};
 
-use crate::layout::{self, RAM};
+use crate::error::{Error, host_io};
+use crate::guest::Guest;
+use crate::layout::{self, RAM, UNPUBLISHED_RAM};
+use crate::platform::Platform;
 use crate::scratch::Scratch;
+use crate::spec::Spec;
 use crate::vm::Vm;
-use crate::{Error, Guest, Platform, Spec, blocking};
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
-/// A copy of a sandbox or snapshot of a template with no further disks, ready to be started.
+/// A copy of a sandbox or a shape that has no extra disks, ready to be started.
 pub struct Prepared {
     driver: Arc<dyn Driver>,
     spec: MachineSpec,
 }
 
+/// A bare machine that is running.
 pub struct Bare {
     vm: Vm,
     spec: MachineSpec,
 }
 
-/// Ends every machine in the folders of `folder`, and removes those.
+/// Ends every machine in the folders of `folder`, and removes those folders.
 pub async fn clear(folder: &Path) -> Result<(), Error> {
-    Scratch::open(folder.to_owned()).await.map(drop)
+    Scratch::open(folder.to_owned()).await?;
+    Ok(())
 }
 
-/// Makes `to` a copy of the snapshot in `from` that has all its RAM in one file, which is all that a VMM can load itself.
+/// Copies the snapshot in `from` to `to`, with all its RAM in one file. That is the only form
+/// that a VMM can load by itself.
 pub async fn flatten(platform: &Platform, from: &Path, to: &Path) -> Result<(), Error> {
     let image = Image::open(&from.join(RAM), &platform.driver().fingerprint())?;
-    let (from, to) = (from.to_owned(), to.to_owned());
-    blocking(move || {
+    let from = from.to_owned();
+    let to = to.to_owned();
+    host_io(move || {
         fs_err::create_dir_all(&to)?;
-        layout::share_disks(&Spec::default(), &from, &to)?;
+        layout::share_read_only_disks(&Spec::default(), &from, &to)?;
         layout::copy_disk(&from, &to)?;
         image.flatten(&to.join(RAM))?;
         Ok(())
@@ -45,7 +52,7 @@ pub async fn flatten(platform: &Platform, from: &Path, to: &Path) -> Result<(), 
 }
 
 impl Prepared {
-    /// Makes the folder `to`.
+    /// Makes the folder `to`, as a copy of `from`.
     pub async fn new(
         platform: &Platform,
         from: &Path,
@@ -58,15 +65,16 @@ impl Prepared {
             ram_mib,
             ..Spec::default()
         };
-        let machine = MachineSpec {
-            confined: false,
-            cgroups: None,
-            ..platform.machine(to, &spec).await?
-        };
-        let (from, to) = (from.to_owned(), to.to_owned());
-        blocking(move || {
+        let mut machine = platform.machine_spec(to, &spec).await?;
+        machine.confined = false;
+        machine.cgroups = None;
+
+        let from = from.to_owned();
+        let to = to.to_owned();
+        host_io(move || {
             fs_err::create_dir_all(&to)?;
-            layout::copy(&spec, &from, &to).and_then(|()| layout::make_durable(&to))
+            layout::copy_all(&spec, &from, &to)?;
+            layout::make_durable(&to)
         })
         .await?;
         Ok(Self {
@@ -75,6 +83,7 @@ impl Prepared {
         })
     }
 
+    /// Chooses how the machine saves its RAM.
     pub fn saving(self, how: SaveRam) -> Self {
         Self {
             driver: self.driver.saving(how),
@@ -82,19 +91,19 @@ impl Prepared {
         }
     }
 
-    /// Returns once `/bin/true` has exited.
+    /// Restores the machine, and returns once `/bin/true` has exited in it.
     pub async fn restore(self) -> Result<Bare, Error> {
-        let image = Image::open(&self.spec.folder.join(RAM), &self.driver.fingerprint())?;
-        let mut bare = Bare {
-            vm: Vm::attend(self.driver.restore(&self.spec, &image).await?),
-            spec: self.spec,
-        };
-        bare.vm.go_on().await?;
-        let run = async |guest: Guest| {
+        let Self { driver, spec } = self;
+        let image = Image::open(&spec.folder.join(RAM), &driver.fingerprint())?;
+        let mut vm = Vm::new(driver.restore(&spec, &image).await?);
+        vm.resume().await?;
+
+        let run_true = async |guest: Guest| {
             guest.thaw().await?;
             guest.run("user", &["/bin/true"]).await
         };
-        bare.vm.within(PATIENCE, run).await.map(|()| bare)
+        vm.run_with_timeout(TIMEOUT, run_true).await?;
+        Ok(Bare { vm, spec })
     }
 
     /// How long a bare `runc run` of `/bin/true` takes on these disks.
@@ -102,16 +111,14 @@ impl Prepared {
         Ok(runtime.time_bare(&self.spec, &["/bin/true"]).await?)
     }
 
-    /// Returns once init has answered. The machine has a spare port.
+    /// Boots the machine with a spare port, and returns once init has answered.
     pub async fn boot(self) -> Result<Bare, Error> {
-        let spec = MachineSpec {
-            spare_port: true,
-            ..self.spec
-        };
-        let mut vm = Vm::attend(self.driver.start(&spec).await?);
-        vm.within(PATIENCE, async |guest| guest.ping().await)
-            .await
-            .map(|_| Bare { vm, spec })
+        let Self { driver, mut spec } = self;
+        spec.spare_port = true;
+        let mut vm = Vm::new(driver.start(&spec).await?);
+        vm.run_with_timeout(TIMEOUT, async |guest| guest.ping().await)
+            .await?;
+        Ok(Bare { vm, spec })
     }
 }
 
@@ -120,16 +127,13 @@ impl Bare {
         self.vm.machine.pid()
     }
 
-    /// How long the VMM takes to write a snapshot, not counting any wait for the disk that it does not do itself.
+    /// How long the VMM takes to write a snapshot. Waiting for the disk counts only if the VMM
+    /// itself does that.
     pub async fn time_snapshot(&mut self) -> Result<Duration, Error> {
         let started = Instant::now();
-        self.vm
-            .save(
-                &self.spec.folder.join(layout::UNPUBLISHED),
-                Afterwards::Stops,
-            )
-            .await
-            .map(|_| started.elapsed())
+        let into = self.spec.folder.join(UNPUBLISHED_RAM);
+        let _unsealed = self.vm.save(&into, Afterwards::Stops).await?;
+        Ok(started.elapsed())
     }
 
     /// Runs a command as root in a machine that was booted.
@@ -142,8 +146,9 @@ impl Bare {
         self.vm.machine.connect(Port::Spare).await
     }
 
+    /// Ends the machine, and removes its folder.
     pub async fn end(self) -> Result<(), Error> {
         self.vm.kill("it has been measured").await;
-        blocking(move || fs_err::remove_dir_all(self.spec.folder)).await
+        host_io(move || fs_err::remove_dir_all(self.spec.folder)).await
     }
 }

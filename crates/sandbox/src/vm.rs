@@ -1,4 +1,7 @@
 //! One running machine, with its link kept up and a watch on its health.
+//!
+//! A machine has background tasks. Each runs for as long as all is well, and returns only with
+//! the reason why the machine must end.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,157 +12,168 @@ use dormouse_vmm::{Afterwards, Machine, Port, Unsealed};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tracing::Instrument;
 
 use crate::capacity::DiskWatch;
-use crate::layout::{self, DISK};
-use crate::{Error, Guest};
+use crate::disk_usage;
+use crate::error::Error;
+use crate::guest::Guest;
+use crate::layout::DISK;
 
-const PING_EVERY: Duration = Duration::from_secs(10);
-const RECONNECT_AFTER: Duration = Duration::from_millis(5);
-/// How far a disk may grow into the host's reserve: enough to run a command that deletes something.
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+const RECONNECT_DELAY: Duration = Duration::from_millis(5);
+/// How far a disk may grow into the host's reserve: enough to run a command that deletes files.
 const DISK_SLACK: u64 = 4 << 20;
-const MEASURE_DISK_EVERY: Duration = Duration::from_millis(50);
+const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Dropping it cuts the link and leaves the machine running.
+/// A machine and its guest. Dropping this cuts the link and leaves the machine running.
 pub struct Vm {
     pub machine: Arc<Machine>,
     pub guest: Guest,
-    /// Paused until the host's disk has room.
+    /// True while the machine is paused until the host's disk has room.
     pub stalled: watch::Sender<bool>,
-    watch: Watch,
-    /// Each ends only to say what is wrong with the guest. None runs while its RAM is being saved.
-    guards: JoinSet<String>,
-    /// Whatever else lives as long as this machine. One that ends says why the machine must.
-    pub tasks: JoinSet<String>,
-}
-
-#[derive(Clone, Default)]
-pub struct Watch {
-    /// The guest has failed if it is silent for this long. No single request then needs a time limit. Init answers
-    /// a ping without touching a disk, however busy the workload is.
-    pub patience: Option<Duration>,
-    pub disk: Option<DiskWatch>,
+    /// The arguments of the watchdogs, which are kept to start those again after a save.
+    disk_watch: Option<DiskWatch>,
+    ping_timeout: Option<Duration>,
+    /// The tasks that keep the link up and watch the guest. None runs while RAM is being saved.
+    watchdogs: JoinSet<String>,
+    /// The other tasks that live as long as this machine.
+    tasks: JoinSet<String>,
 }
 
 impl Vm {
-    pub fn attend(machine: Machine) -> Self {
-        let guest = Guest::new(
-            Link::host(u64::from_ne_bytes(dormouse_base::random())),
-            machine.can_save(),
-        );
-        let (stalled, guards, tasks) = (watch::Sender::new(false), JoinSet::new(), JoinSet::new());
+    /// Takes charge of a machine, and connects to its guest in the background.
+    pub fn new(machine: Machine) -> Self {
+        let session = u64::from_ne_bytes(dormouse_base::random());
         let mut vm = Self {
+            guest: Guest::new(Link::host(session), machine.can_save()),
             machine: Arc::new(machine),
-            guest,
-            stalled,
-            watch: Watch::default(),
-            guards,
-            tasks,
+            stalled: watch::Sender::new(false),
+            disk_watch: None,
+            ping_timeout: None,
+            watchdogs: JoinSet::new(),
+            tasks: JoinSet::new(),
         };
-        vm.guards
-            .spawn(keep_linked(vm.machine.clone(), vm.guest.link.clone()));
+        vm.start_link();
         vm
     }
 
-    /// Each part may be set once.
-    pub fn watch_over(&mut self, watch: Watch) {
-        if let Some(disk) = watch.disk {
-            self.guards.spawn(keep_reserve(
-                self.machine.clone(),
-                disk.clone(),
-                self.stalled.clone(),
-            ));
-            self.watch.disk = Some(disk);
-        }
-        if let Some(patience) = watch.patience {
-            self.guards.spawn(keep_pinging(
-                self.guest.clone(),
-                patience,
-                self.stalled.subscribe(),
-            ));
-            self.watch.patience = Some(patience);
-        }
+    fn start_link(&mut self) {
+        let link = keep_linked(self.machine.clone(), self.guest.link.clone());
+        self.watchdogs.spawn(link);
+    }
+
+    /// From now on, pauses the machine if its disk grows into the host's reserve. Call it once.
+    pub fn watch_disk(&mut self, disk_watch: DiskWatch) {
+        self.disk_watch = Some(disk_watch.clone());
+        let watchdog = protect_disk_reserve(self.machine.clone(), disk_watch, self.stalled.clone());
+        self.watchdogs.spawn(watchdog);
+    }
+
+    /// From now on, the machine fails if its guest is silent for `limit`. Call it once.
+    ///
+    /// No single request then needs a timeout. Init answers a ping without touching a disk,
+    /// however busy the workload is.
+    pub fn watch_liveness(&mut self, limit: Duration) {
+        self.ping_timeout = Some(limit);
+        let watchdog = keep_pinging(self.guest.clone(), limit, self.stalled.subscribe());
+        self.watchdogs.spawn(watchdog);
+    }
+
+    /// Runs `task` for as long as the machine lives. If it returns, the machine has failed for
+    /// the reason that it gives.
+    pub fn spawn(&mut self, task: impl Future<Output = String> + Send + 'static) {
+        self.tasks.spawn(task.in_current_span());
     }
 
     /// Returns, with the reason, once this machine is of no more use.
     pub async fn failed(&mut self) -> String {
-        let what = tokio::select! {
+        let reason = tokio::select! {
             biased;
             () = self.machine.ended() => "its VM ended unexpectedly".to_owned(),
-            Some(Ok(what)) = self.guards.join_next() => what,
-            Some(Ok(what)) = self.tasks.join_next() => what,
+            Some(Ok(reason)) = self.watchdogs.join_next() => reason,
+            Some(Ok(reason)) = self.tasks.join_next() => reason,
         };
-        self.machine.explain(what)
+        self.machine.explain(reason)
     }
 
-    /// Runs `work`, unless the machine fails or `patience` runs out first.
-    pub async fn within<T>(
+    /// Runs `work` with the guest, unless the machine fails or `limit` runs out first.
+    pub async fn run_with_timeout<T>(
         &mut self,
-        patience: Duration,
+        limit: Duration,
         work: impl AsyncFnOnce(Guest) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let out_of_time = run_out(patience, self.stalled.subscribe());
+        let timed_out = time_out(limit, self.stalled.subscribe());
         tokio::select! {
-            done = work(self.guest.clone()) => done,
+            result = work(self.guest.clone()) => result,
             reason = self.failed() => Err(Error::Lost(reason)),
-            silence = out_of_time => Err(Error::Lost(self.machine.explain(silence))),
+            reason = timed_out => Err(Error::Lost(self.machine.explain(reason))),
         }
     }
 
-    /// Cuts the link and saves RAM. The machine stays paused until [`Vm::go_on`], even if this fails.
+    /// Cuts the link and saves RAM. The machine stays paused until [`Vm::resume`], even if this
+    /// fails.
     pub async fn save(&mut self, into: &Path, afterwards: Afterwards) -> Result<Unsealed, Error> {
-        self.guards.shutdown().await;
+        self.watchdogs.shutdown().await;
         self.stalled.send_replace(false);
-        self.machine
-            .save(into, afterwards)
-            .await
-            .map_err(Error::host)
+        let saved = self.machine.save(into, afterwards).await;
+        saved.map_err(Error::host)
     }
 
-    /// Resumes the machine, and after a save its link too, with every stream where it was.
-    pub async fn go_on(&mut self) -> Result<(), Error> {
-        self.machine
-            .resume()
-            .await
-            .map_err(|error| Error::Lost(self.machine.explain(error)))?;
-        if self.guards.is_empty() {
-            self.guards
-                .spawn(keep_linked(self.machine.clone(), self.guest.link.clone()));
-            self.watch_over(self.watch.clone());
+    /// Resumes the machine. After a save it resumes the link too, with every stream where it was.
+    pub async fn resume(&mut self) -> Result<(), Error> {
+        if let Err(error) = self.machine.resume().await {
+            return Err(Error::Lost(self.machine.explain(error)));
+        }
+        if self.watchdogs.is_empty() {
+            self.restart_watchdogs();
         }
         Ok(())
     }
 
-    /// `reason` is what everyone who is using the guest is told.
+    fn restart_watchdogs(&mut self) {
+        self.start_link();
+        if let Some(disk_watch) = self.disk_watch.take() {
+            self.watch_disk(disk_watch);
+        }
+        if let Some(limit) = self.ping_timeout {
+            self.watch_liveness(limit);
+        }
+    }
+
+    /// Ends the machine. Everyone who is using the guest is told `reason`.
     pub async fn kill(self, reason: &str) {
         self.machine.kill().await;
-        self.guest.end(reason);
+        self.guest.disconnect(reason);
     }
 }
 
-/// Waits out `patience`, starting again after each pause for a full disk. Returns the complaint.
-async fn run_out(patience: Duration, mut stalled: watch::Receiver<bool>) -> String {
-    while timeout(patience, stalled.wait_for(|&stalled| stalled))
-        .await
-        .is_ok_and(|seen| seen.is_ok())
-    {
+/// Waits for `limit`, starting again after each pause for a full disk, and returns a complaint.
+async fn time_out(limit: Duration, mut stalled: watch::Receiver<bool>) -> String {
+    loop {
+        let has_stalled = timeout(limit, stalled.wait_for(|&stalled| stalled))
+            .await
+            .is_ok_and(|seen| seen.is_ok());
+        if !has_stalled {
+            return format!("the guest did not answer within {} s", limit.as_secs());
+        }
         let _ = stalled.wait_for(|&stalled| !stalled).await;
     }
-    format!("the guest did not answer within {} s", patience.as_secs())
 }
 
-async fn keep_pinging(guest: Guest, patience: Duration, stalled: watch::Receiver<bool>) -> String {
+async fn keep_pinging(guest: Guest, limit: Duration, stalled: watch::Receiver<bool>) -> String {
     loop {
-        sleep(PING_EVERY).await;
+        sleep(PING_INTERVAL).await;
         tokio::select! {
             _ = guest.ping() => {}
-            silence = run_out(patience, stalled.clone()) => return silence,
+            reason = time_out(limit, stalled.clone()) => return reason,
         }
     }
 }
 
+/// Connects the link, and connects it again whenever it is cut.
 async fn keep_linked(machine: Arc<Machine>, link: Link) -> String {
-    let mut is_first = true;
+    let mut is_first_try = true;
     loop {
         if let Ok(pipe) = machine.connect(Port::Link).await {
             match link.run(pipe).await {
@@ -167,58 +181,71 @@ async fn keep_linked(machine: Arc<Machine>, link: Link) -> String {
                 fatal => return fatal.to_string(),
             }
         }
-        // After a snapshot the guest resets its vsock connections, and that often catches the first new one too.
-        if !std::mem::take(&mut is_first) {
-            sleep(RECONNECT_AFTER).await;
+        // After a snapshot the guest resets its vsock connections, and that often catches the
+        // first new one too. So the second try follows at once.
+        if !is_first_try {
+            sleep(RECONNECT_DELAY).await;
+        }
+        is_first_try = false;
+    }
+}
+
+/// Pauses a machine whose disk grows into the host's reserve, so that room is left for everyone
+/// else. A writer that outruns this meets a full disk, and stalls by itself.
+async fn protect_disk_reserve(
+    machine: Arc<Machine>,
+    mut disk: DiskWatch,
+    stalled: watch::Sender<bool>,
+) -> String {
+    let mut stalled_by_itself = machine.stalled();
+    let mut is_paused = false;
+    // While the host's disk is low: the size past which the machine is paused.
+    let mut allowed_size: Option<u64> = None;
+    loop {
+        let is_low = *disk.is_low.borrow_and_update();
+        if is_low {
+            let size = if disk.has_reflinks {
+                machine.written()
+            } else {
+                disk_size(&machine)
+            };
+            let allowed = *allowed_size.get_or_insert(size + DISK_SLACK);
+            if size > allowed {
+                // A container cannot be frozen while a write of its own waits for room, and then
+                // need not be.
+                let paused = tokio::select! {
+                    biased;
+                    paused = machine.pause() => paused,
+                    Ok(_) = stalled_by_itself.wait_for(|&stalled| stalled) => Ok(()),
+                };
+                if let Err(error) = paused {
+                    return error.to_string();
+                }
+                is_paused = true;
+                allowed_size = Some(size);
+            }
+        } else {
+            allowed_size = None;
+            if is_paused && let Err(error) = machine.resume().await {
+                return error.to_string();
+            }
+            is_paused = false;
+        }
+
+        let is_stalled = is_paused || *stalled_by_itself.borrow_and_update();
+        stalled.send_if_modified(|before| std::mem::replace(before, is_stalled) != is_stalled);
+
+        tokio::select! {
+            Ok(()) = disk.is_low.changed() => {}
+            Ok(()) = stalled_by_itself.changed() => {}
+            () = sleep(DISK_CHECK_INTERVAL), if is_low => {}
+            else => std::future::pending().await,
         }
     }
 }
 
-/// Pauses a machine whose disk grows into the host's reserve, so that room is left for everyone else. A writer that
-/// outruns this meets a full disk, and stalls by itself.
-async fn keep_reserve(
-    machine: Arc<Machine>,
-    disk: DiskWatch,
-    stalled: watch::Sender<bool>,
-) -> String {
-    let DiskWatch { mut low, reflinks } = disk;
-    let allocated = || layout::allocated(machine.file(DISK).and_then(|disk| disk.metadata()));
-    let (mut by_itself, mut paused, mut allowed) = (machine.stalled(), false, None);
-    loop {
-        let is_low = *low.borrow_and_update();
-        let size = is_low.then(|| {
-            if reflinks {
-                machine.written()
-            } else {
-                allocated()
-            }
-        });
-        allowed = size.map(|size| allowed.unwrap_or(size + DISK_SLACK));
-        let done = match size > allowed {
-            true => {
-                // A container cannot be frozen while a write of its own waits for room, and then need not be.
-                let pause = tokio::select! {
-                    biased;
-                    done = machine.pause() => done,
-                    Ok(_) = by_itself.wait_for(|&stalled| stalled) => Ok(()),
-                };
-                paused = true;
-                allowed = size;
-                pause
-            }
-            false if paused && !is_low => machine.resume().await.map(|()| paused = false),
-            false => Ok(()),
-        };
-        if let Err(error) = done {
-            return error.to_string();
-        }
-        let now = paused || *by_itself.borrow_and_update();
-        stalled.send_if_modified(|before| std::mem::replace(before, now) != now);
-        tokio::select! {
-            Ok(()) = low.changed() => {}
-            Ok(()) = by_itself.changed() => {}
-            () = sleep(MEASURE_DISK_EVERY), if is_low => {}
-            else => std::future::pending().await,
-        }
-    }
+/// What the machine's writable disk takes on the host, wherever its folder has been moved.
+fn disk_size(machine: &Machine) -> u64 {
+    let metadata = machine.file(DISK).and_then(|disk| disk.metadata());
+    metadata.map_or(0, |metadata| disk_usage::allocated(&metadata))
 }

@@ -1,22 +1,27 @@
-//! Tells a guest that is computing or transferring from one that merely waits. It is measured from the host.
+//! Tells a guest that is computing or transferring from one that merely waits. Everything is
+//! measured from the host.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_link::Link;
 use dormouse_vmm::Machine;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
-const LOOK_EVERY: Duration = Duration::from_secs(5);
-/// A shorter time says nothing about a rate.
-const SHORTEST_SPAN: Duration = Duration::from_millis(900);
+const MEASURE_INTERVAL: Duration = Duration::from_secs(5);
+/// A shorter period than this says nothing about a rate.
+const MIN_PERIOD: Duration = Duration::from_millis(900);
+/// The kernel gives load averages as multiples of one part in this many.
+const LOAD_SCALE: f64 = 65_536.0;
 
-/// A guest is at work if it reaches any of these. The first two are shares of one CPU.
+// A guest is at work if it reaches any of these rates. The first two are shares of one CPU.
 const CPU_SHARE: f64 = 0.1;
 const EMULATED_CPU_SHARE: f64 = 0.25;
 const WRITTEN_PER_SECOND: f64 = 1024.0 * 1024.0;
 const TRANSFERRED_PER_SECOND: f64 = 1024.0;
 
+/// A machine's running totals at one instant.
 #[derive(Debug, Clone, Copy)]
 struct Counters {
     at: Instant,
@@ -27,12 +32,14 @@ struct Counters {
 
 impl Counters {
     fn shows_work_since(&self, before: &Self, cpu_share: f64) -> bool {
-        let span = self.at - before.at;
-        let per_second =
-            |now: u64, before: u64| now.saturating_sub(before) as f64 / span.as_secs_f64();
-        self.cpu.saturating_sub(before.cpu) >= span.mul_f64(cpu_share)
-            || per_second(self.written, before.written) >= WRITTEN_PER_SECOND
-            || per_second(self.transferred, before.transferred) >= TRANSFERRED_PER_SECOND
+        let period = self.at - before.at;
+        let cpu = self.cpu.saturating_sub(before.cpu);
+        let written = self.written.saturating_sub(before.written) as f64;
+        let transferred = self.transferred.saturating_sub(before.transferred) as f64;
+
+        cpu >= period.mul_f64(cpu_share)
+            || written / period.as_secs_f64() >= WRITTEN_PER_SECOND
+            || transferred / period.as_secs_f64() >= TRANSFERRED_PER_SECOND
     }
 }
 
@@ -45,7 +52,8 @@ pub struct Activity {
 
 #[derive(Default)]
 struct Record {
-    /// `None` while someone is using the sandbox, since that work is not the guest's own.
+    /// The last measurement. There is none while a caller is using the sandbox, since that work is
+    /// not the guest's own.
     baseline: Option<Counters>,
     last_work: Option<Instant>,
 }
@@ -60,10 +68,6 @@ impl Activity {
         })
     }
 
-    fn record(&self) -> MutexGuard<'_, Record> {
-        self.record.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn counters(&self) -> Counters {
         Counters {
             at: Instant::now(),
@@ -73,10 +77,14 @@ impl Activity {
         }
     }
 
-    /// Forgets what the guest has done so far. Measuring goes on only if nobody is using the sandbox.
+    /// Forgets what the guest has done so far. Measuring goes on only if the sandbox is not in use.
     pub fn restart(&self, is_in_use: bool) {
-        let baseline = (!is_in_use).then(|| self.counters());
-        *self.record() = Record {
+        let baseline = if is_in_use {
+            None
+        } else {
+            Some(self.counters())
+        };
+        *self.record.lock() = Record {
             baseline,
             last_work: None,
         };
@@ -84,22 +92,28 @@ impl Activity {
 
     /// Measures up to now, and returns when the guest was last seen at work.
     pub fn last_work(&self) -> Option<Instant> {
-        let mut record = self.record();
-        if let Some(baseline) = record.baseline
-            && baseline.at.elapsed() >= SHORTEST_SPAN
-        {
-            let now = self.counters();
-            if now.shows_work_since(&baseline, self.cpu_share()) {
-                record.last_work = Some(now.at);
-            }
-            record.baseline = Some(now);
-        }
-        record.last_work
+        self.measure();
+        self.record.lock().last_work
     }
 
-    /// On an overloaded host a busy guest gets only part of a CPU, so less is asked of it.
+    fn measure(&self) {
+        let mut record = self.record.lock();
+        let Some(baseline) = record.baseline else {
+            return;
+        };
+        if baseline.at.elapsed() < MIN_PERIOD {
+            return;
+        }
+        let now = self.counters();
+        if now.shows_work_since(&baseline, self.cpu_share()) {
+            record.last_work = Some(now.at);
+        }
+        record.baseline = Some(now);
+    }
+
+    /// The share of a CPU that counts as work. On an overloaded host a busy guest gets only part
+    /// of a CPU, so less is asked of it.
     fn cpu_share(&self) -> f64 {
-        const LOAD_SCALE: f64 = 65_536.0;
         let usual = if self.is_emulated {
             EMULATED_CPU_SHARE
         } else {
@@ -107,14 +121,16 @@ impl Activity {
         };
         let load = rustix::system::sysinfo().loads[0] as f64 / LOAD_SCALE;
         let cpus = std::thread::available_parallelism().map_or(1, usize::from) as f64;
-        usual.min(cpus / load / 2.0)
+        let fair_share = cpus / load;
+        usual.min(fair_share / 2.0)
     }
 
-    /// Measures often, so that a burst of work is not averaged away over a long idle time. It never returns.
+    /// Measures often, so that a burst of work is not averaged away over a long idle time. This is
+    /// a task of the machine, and never returns.
     pub async fn keep_measuring(self: Arc<Self>) -> String {
         loop {
-            tokio::time::sleep(LOOK_EVERY).await;
-            self.last_work();
+            tokio::time::sleep(MEASURE_INTERVAL).await;
+            self.measure();
         }
     }
 }
@@ -123,6 +139,7 @@ impl Activity {
 mod tests {
     use super::*;
 
+    /// Whether a guest that uses this much in five seconds is at work.
     fn is_work(cpu_ms: u64, written: u64, transferred: u64) -> bool {
         let before = Counters {
             at: Instant::now(),
@@ -130,25 +147,32 @@ mod tests {
             written: 0,
             transferred: 0,
         };
-        let at = before.at + Duration::from_secs(5);
-        Counters {
-            at,
+        let after = Counters {
+            at: before.at + Duration::from_secs(5),
             cpu: Duration::from_millis(cpu_ms),
             written,
             transferred,
-        }
-        .shows_work_since(&before, CPU_SHARE)
+        };
+        after.shows_work_since(&before, CPU_SHARE)
     }
 
     #[test]
-    fn computing_writing_and_transferring_are_each_work() {
+    fn computing_is_work() {
         assert!(is_work(4000, 0, 0));
+    }
+
+    #[test]
+    fn writing_is_work() {
         assert!(is_work(0, 50 << 20, 0));
+    }
+
+    #[test]
+    fn transferring_is_work() {
         assert!(is_work(0, 0, 20 << 10));
     }
 
     #[test]
-    fn a_server_that_logs_and_sends_heartbeats_is_not_at_work() {
+    fn the_trickle_of_a_waiting_server_is_not_work() {
         assert!(!is_work(100, 64 << 10, 600));
     }
 }

@@ -1,22 +1,24 @@
-//! A sandbox's part in a backup. [`crate::instant`] describes the whole.
+//! A sandbox's part in a backup: waiting at the gate, and copying its disk before that changes.
+//! The registry's `backup` module describes the whole.
 
-use fs_err as fs;
-
-use super::{Held, Owner};
-use crate::instant::Gate;
-use crate::layout::{self, DISK};
+use super::Task;
+use crate::error::Error;
+use crate::layout;
 use crate::plan::Request;
-use crate::sandbox::Destination;
-use crate::{Error, ScratchFolder, blocking};
+use crate::sandbox::{Destination, Gate};
+use crate::scratch::ScratchFolder;
 
-impl Owner {
-    fn is_running(&self) -> bool {
-        matches!(self.held, Held::Machine(_))
-    }
+/// Whether a guest has been frozen at the gate.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Frozen {
+    Yes,
+    No,
+}
 
-    /// Waits while the gate is closed, frozen if the backup needs that.
+impl Task {
+    /// Waits while the gate is closed, with the guest frozen if the backup needs that.
     pub(super) async fn wait_at_gate(&mut self) {
-        let mut is_frozen = false;
+        let mut frozen = Frozen::No;
         loop {
             let gate = self.gate.borrow_and_update().clone();
             match gate {
@@ -24,92 +26,99 @@ impl Owner {
                 Gate::Closed => {}
                 Gate::Holding(wanted) => {
                     if let Some(&has_turn) = wanted.get(&self.sandbox.id) {
-                        let is_at_work = has_turn || *self.sandbox.leases.borrow() > 0;
-                        let mut stillness = Ok(());
-                        if is_at_work && !is_frozen && self.is_running() {
-                            stillness = self.freeze().await;
-                            is_frozen = stillness.is_ok();
-                        }
-                        // A machine that has failed is as still as a frozen one.
-                        let stillness = if self.is_running() { stillness } else { Ok(()) };
-                        self.sandbox.stillness.send_replace(Some(stillness));
+                        frozen = self.report_standstill(has_turn, frozen).await;
                     }
                 }
             }
-            let _ = self.gate.changed().await; // The sandbox keeps the sender alive.
+            // This cannot fail, since the sandbox keeps the sender alive.
+            let _ = self.gate.changed().await;
         }
-        self.sandbox.stillness.send_replace(None);
-        if is_frozen {
-            self.copy_for_backup(true).await;
-            if let Err(error) = self.resume().await {
-                self.fail(&error.to_string()).await;
+
+        self.sandbox.standstill.send_replace(None);
+        if frozen == Frozen::Yes {
+            self.copy_for_backup(Frozen::Yes).await;
+            // A failure shows in the sandbox's status.
+            let _ = self.thaw().await;
+        }
+    }
+
+    /// Freezes the guest if it is at work, and tells the backup how that went.
+    async fn report_standstill(&mut self, has_turn: bool, mut frozen: Frozen) -> Frozen {
+        let is_at_work = has_turn || self.sandbox.is_leased();
+        let mut report = Ok(());
+        if is_at_work && frozen == Frozen::No && self.has_machine() {
+            match self.freeze_for_backup().await {
+                Ok(()) => frozen = Frozen::Yes,
+                Err(error) if self.has_machine() => report = Err(error),
+                // A machine that has failed is as still as a frozen one.
+                Err(_) => {}
             }
         }
+        self.sandbox.standstill.send_replace(Some(report));
+        frozen
     }
 
     /// If this fails the sandbox goes on running, unless its machine is what failed.
-    async fn freeze(&mut self) -> Result<(), Error> {
-        if self.sandbox.status().stalled {
+    async fn freeze_for_backup(&mut self) -> Result<(), Error> {
+        if self.sandbox.is_stalled() {
             return Err(Error::Stalled);
         }
-        let freeze = async {
-            // Most of what is unwritten goes out while the workload still runs.
-            self.flush(async |guest| guest.sync().await).await?;
-            self.flush(async |guest| guest.freeze(true).await).await?;
-            self.running()?
-                .vm
-                .machine
-                .hold_disk()
-                .await
-                .map_err(Error::host)
-        };
-        let Err(error) = freeze.await else {
-            return Ok(());
-        };
-        self.go_on(Ok(()), &error).await?;
-        Err(error)
+        if let Err(error) = self.freeze_and_hold_disk().await {
+            self.thaw_after_error(&error).await?;
+            return Err(error);
+        }
+        Ok(())
     }
 
-    /// Makes the copy that a backup is owed, if this request could lead to a change that the backup must not see.
-    pub(super) async fn keep_disk_for_backup(&mut self, request: Request) {
+    async fn freeze_and_hold_disk(&mut self) -> Result<(), Error> {
+        // Most of what is unwritten goes out while the workload still runs.
+        self.sync_guest().await?;
+        self.freeze().await?;
+        let machine = &self.running()?.vm.machine;
+        machine.hold_disk().await.map_err(Error::host)
+    }
+
+    /// Makes the copy that a backup is owed, if `request` could lead to a change that the backup
+    /// must not see.
+    pub(super) async fn copy_for_backup_before(&mut self, request: Request) {
         let must_copy = match request {
             Request::Use => true,
-            Request::Lend => self.is_running(),
-            // Before it stops running, its clone takes in what is new in its memory.
+            Request::Lend => self.has_machine(),
+            // Before the sandbox stops running, its clone takes in what is new in its memory.
             Request::Sleep { .. } | Request::Idle | Request::MakeRoom | Request::Shutdown => {
-                self.is_running() && self.sandbox.spec.memory.is_some()
+                self.has_machine() && self.sandbox.spec.memory.is_some()
             }
             Request::Wait | Request::Expire | Request::Copy | Request::Trim | Request::Delete => {
                 false
             }
         };
         if must_copy {
-            self.copy_for_backup(false).await;
+            self.copy_for_backup(Frozen::No).await;
         }
     }
 
-    /// If this fails then the backup does, and the sandbox goes on.
-    async fn copy_for_backup(&mut self, is_frozen: bool) {
-        let Some(slot) = self.sandbox.take_claim() else {
+    /// Copies the disks if a backup has claimed them. If that fails then the backup does, and the
+    /// sandbox goes on.
+    async fn copy_for_backup(&mut self, frozen: Frozen) {
+        let Some(slot) = self.sandbox.take_backup_claim() else {
             return;
         };
-        // The backup's records say that it has no disk.
+        // The backup's records say that such a sandbox has no disk.
         if self.phase.is_provisional() {
             return;
         }
         let mut slot = slot.lock().await;
-        *slot = Some(self.copy_disks(is_frozen).await);
+        *slot = Some(self.copy_disks_to_scratch(frozen).await);
     }
 
-    async fn copy_disks(&mut self, is_frozen: bool) -> Result<ScratchFolder, Error> {
-        let shared = self.sandbox.shared.clone();
-        let _room = shared.capacity.claim_copy(self.sandbox.disk_used())?;
+    async fn copy_disks_to_scratch(&mut self, frozen: Frozen) -> Result<ScratchFolder, Error> {
+        let shared = &self.sandbox.shared;
+        let _room = shared
+            .capacity
+            .reserve_disk_for_copy(self.sandbox.disk_used())?;
         let copy = shared.scratch.folder()?;
-        let destination = Destination {
-            folder: copy.to_path_buf(),
-            ram: false,
-        };
-        if self.is_running() && !is_frozen {
+        let destination = Destination::disks_only(&copy);
+        if self.has_machine() && frozen == Frozen::No {
             self.copy_running(destination).await?;
         } else {
             self.copy_files(destination).await?;
@@ -117,41 +126,22 @@ impl Owner {
         Ok(copy)
     }
 
-    /// For a sandbox that is being deleted, once its machine has ended. The links take no room.
+    /// Gives a backup that has claimed the disks links to them, which take no room. Call this
+    /// during a delete, once the machine has ended.
     pub(super) async fn leave_disk_to_backup(&mut self) {
-        let Some(slot) = self
-            .sandbox
-            .take_claim()
-            .filter(|_| self.sandbox.folder.join(DISK).exists())
-        else {
+        let Some(slot) = self.sandbox.take_backup_claim() else {
             return;
         };
+        if !layout::has_disk(&self.sandbox.folder) {
+            return;
+        }
         let mut slot = slot.lock().await;
-        let link = async {
-            let links = self.sandbox.shared.scratch.folder()?;
-            self.link_files(Destination {
-                folder: links.to_path_buf(),
-                ram: false,
-            })
-            .await?;
-            Ok(links)
-        };
-        *slot = Some(link.await);
+        *slot = Some(self.link_disks_to_scratch().await);
     }
 
-    /// For a sandbox at rest.
-    pub(super) async fn link_files(&mut self, destination: Destination) -> Result<(), Error> {
-        let sandbox = self.sandbox.clone();
-        let to = destination.folder;
-        blocking(move || {
-            layout::share_disks(&sandbox.spec, &sandbox.folder, &to)?;
-            fs::hard_link(sandbox.folder.join(DISK), to.join(DISK))?;
-            if layout::is_native(&sandbox.folder) {
-                layout::mark_native(&to)
-            } else {
-                Ok(())
-            }
-        })
-        .await
+    async fn link_disks_to_scratch(&mut self) -> Result<ScratchFolder, Error> {
+        let links = self.sandbox.shared.scratch.folder()?;
+        self.link_files(links.to_path_buf()).await?;
+        Ok(links)
     }
 }

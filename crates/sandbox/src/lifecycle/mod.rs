@@ -1,10 +1,42 @@
-//! The one task that changes a sandbox. It decides by [`plan`], does what was decided, and says what it has done.
+//! The one task that changes a sandbox. It takes a request, decides on a step with [`plan`], does
+//! that step, and publishes the new status.
+//!
+//! ```text
+//!                 a cold sleep, or a sleep that cannot keep RAM
+//!            ┌──────────────────────────────────────────────────────┐
+//!            ▼        use                   the guest answers       │
+//! create ─▶ Cold ───────────▶ Starting ────────────────────────▶ Awake ──┐
+//!            ▲                 ▲  │  ▲                              │    │
+//!            │             use │  │  │ use       the VM ends, or    │    │ idle, sleep,
+//! RAM expires│                 │  │  │           stops answering    │    │ eviction or
+//! or a cold  │                 │  │  └── Failed ◀───────────────────┘    │ shutdown
+//! sleep      │                 │  │        ▲                             │
+//!            │                 │  └────────┘ the start fails             │
+//!            └───────────── Asleep ◀─────────────────────────────────────┘
+//! ```
+//!
+//! - A delete ends the task from any state. A throwaway is also deleted when it falls idle, when
+//!   its RAM expires, and when the server shuts down.
+//! - A start restores saved RAM if there is any, and boots otherwise. A sandbox's first start
+//!   restores its shape, or takes a pooled machine.
+//! - If saved RAM is of no use, the start becomes a boot. If the host is at fault instead, the
+//!   sandbox goes back to `Asleep`.
+//! - A sleep that fails leaves the sandbox `Awake`. So does a stall, in which the machine is
+//!   paused until the host's disk has room.
+//!
+//! The task stores its intent before it acts, so that the next server can finish or undo a step
+//! that a crash has cut short. It knows nothing of who sends the requests.
 
+mod activity;
 mod backup;
-pub mod phase;
-mod rest;
-mod rise;
+mod copy;
+mod delete;
+mod idle;
+mod monitors;
+mod phase;
+mod sleep;
 mod trim;
+mod wake;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,513 +44,541 @@ use std::time::Duration;
 use dormouse_link::message::{Mode, Process};
 use dormouse_vmm::Machine;
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until};
+use tracing::{Instrument, Span};
 
-use self::phase::Phase;
-use crate::activity::Activity;
-use crate::capacity::Place;
-use crate::instant::Gate;
+use self::activity::Activity;
+use self::idle::Workload;
+use self::phase::StoredPhase;
+use crate::capacity::Reservation;
+use crate::error::{Error, host_io};
+use crate::guest::Guest;
+use crate::layout::{self, RAM};
+use crate::metrics::Trouble;
 use crate::plan::{Ram, Request, Situation, Step, plan};
-use crate::sandbox::{Answer, Ask, Destination};
+use crate::sandbox::{Destination, Gate, Message, Reply, Sandbox};
+use crate::status::{Phase, State, Status};
 use crate::vm::Vm;
-use crate::{Error, Sandbox, State, Status, blocking, fault, layout};
 
-/// How long a sleep or a shutdown waits for work in progress.
-const DRAIN: Duration = Duration::from_secs(10);
-const LIST_PATIENCE: Duration = Duration::from_secs(30);
-/// How long a command whose client has gone keeps its sandbox awake.
-const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
-/// When RAM is short, a guest is spared if it has worked this lately, and for this long since its last use.
-const AT_WORK: Duration = Duration::from_secs(10);
+/// How long a guest may take to flush its disk.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub struct Owner {
+pub struct Task {
     sandbox: Arc<Sandbox>,
-    asks: mpsc::Receiver<Ask>,
+    inbox: mpsc::Receiver<Message>,
     gate: watch::Receiver<Gate>,
-    phase: Phase,
-    held: Held,
-    /// Requests that were already waiting when a boot failed get the same answer, not a try each.
-    failed_boot: Option<(Instant, Error)>,
-    shutting_down: bool,
-    gone: bool,
+    phase: StoredPhase,
+    resources: Resources,
+    failed_wake: Option<FailedWake>,
+    is_shutting_down: bool,
+    is_deleted: bool,
 }
 
-/// What it has besides its disk.
-enum Held {
+/// What a sandbox has besides its disk.
+enum Resources {
     Machine(Box<Running>),
-    SavedRam { until: Instant },
+    SavedRam { expires_at: Instant },
     Nothing,
 }
 
 struct Running {
     vm: Vm,
-    _place: Place,
-    next_check: Instant,
-    /// A command was running at the last check. Its client gets a whole idle time to come back for its end.
-    was_busy: bool,
+    ram: Reservation,
+    /// When the task next checks whether the sandbox is idle.
+    next_idle_check: Instant,
+    /// Whether a command was running at the last check. If so, its client gets a whole idle time
+    /// to come back for its result.
+    had_command: bool,
     activity: Arc<Activity>,
     /// What the disk still took beyond its files after the last trim.
-    lasting_waste: u64,
+    waste_after_trim: u64,
+}
+
+/// The last wake that failed. Requests that were already waiting get its error, not a try each.
+struct FailedWake {
+    at: Instant,
+    error: Error,
 }
 
 enum Event {
-    Asked(Ask),
-    Used,
-    Due(Request),
-    Failed(String),
+    Message(Message),
+    /// A lease has been taken or dropped.
+    LeasesChanged,
+    /// One of the task's own timers has run out.
+    Timer(Request),
+    MachineFailed(String),
     /// A backup has closed or opened its gate.
-    Gate,
+    GateChanged,
 }
 
-impl Owner {
-    pub fn new(sandbox: Arc<Sandbox>, asks: mpsc::Receiver<Ask>, phase: String) -> Self {
-        let saved =
-            sandbox.status().state == State::Asleep || sandbox.folder.join(layout::RAM).exists();
-        let (phase, held) = (Phase(phase), Held::Nothing);
+/// The span of a sandbox's tasks. It has no parent, since they outlive whatever started them.
+pub fn span(sandbox: &Sandbox) -> Span {
+    tracing::info_span!(parent: None, "sandbox", sandbox = %sandbox.id)
+}
+
+impl Task {
+    pub fn new(sandbox: Arc<Sandbox>, inbox: mpsc::Receiver<Message>, phase: Phase) -> Self {
+        let has_saved_ram = sandbox.state() == State::Asleep || layout::has_ram(&sandbox.folder);
         let mut gate = sandbox.shared.gate.subscribe();
+        // A backup may have closed the gate already.
         gate.mark_changed();
-        let mut owner = Self {
+
+        let mut task = Self {
             sandbox,
-            asks,
+            inbox,
             gate,
-            phase,
-            held,
-            failed_boot: None,
-            shutting_down: false,
-            gone: false,
+            phase: StoredPhase::new(phase),
+            resources: Resources::Nothing,
+            failed_wake: None,
+            is_shutting_down: false,
+            is_deleted: false,
         };
-        if saved {
-            owner.keep_ram();
+        if has_saved_ram {
+            task.hold_saved_ram();
         }
-        owner
+        task
     }
 
-    /// Goes on from where an earlier server ended, with the machine that it left, if any.
-    pub async fn take_over(mut self, machine: Option<Machine>) {
+    /// Starts the task of a new sandbox.
+    pub fn spawn(self) {
+        let span = span(&self.sandbox);
+        tokio::spawn(self.run().instrument(span));
+    }
+
+    /// Starts the task of a sandbox that an earlier server left, with its machine if it has one.
+    pub fn spawn_recovered(self, machine: Option<Machine>) {
+        let span = span(&self.sandbox);
+        tokio::spawn(self.take_over(machine).instrument(span));
+    }
+
+    /// Finishes the step that an earlier server was in, and then runs as usual.
+    async fn take_over(mut self, machine: Option<Machine>) {
         if let Some(machine) = machine {
-            let place = self
-                .sandbox
-                .shared
-                .capacity
-                .force_place(self.sandbox.spec.ram_mib);
-            self.keep_machine(Vm::attend(machine), place);
+            let capacity = &self.sandbox.shared.capacity;
+            let ram = capacity.force_reserve_ram(self.sandbox.spec.ram_mib);
+            self.hold_machine(Vm::new(machine), ram);
         }
-        match (self.phase.0.as_str(), &self.held) {
-            (phase::CREATING | phase::DELETING, _) => drop(Box::pin(self.destroy()).await),
-            (phase::STOPPING, Held::Machine(running)) => {
-                // It may have been paused for want of disk. If it has failed, the halt says so.
+        // The steps are boxed for the reason given in `run`.
+        match (self.phase.get(), &self.resources) {
+            (Phase::Creating | Phase::Deleting, _) => {
+                if let Err(error) = Box::pin(self.destroy()).await {
+                    tracing::warn!(%error, "sandbox that was left half done cannot be deleted");
+                }
+            }
+            (Phase::Stopping, Resources::Machine(running)) => {
+                // The machine may be paused for want of disk. If it has failed, the halt says so.
                 let _ = running.vm.machine.resume().await;
                 Box::pin(self.halt()).await;
             }
-            (_, Held::Machine(_)) => Box::pin(self.adopt()).await,
+            (_, Resources::Machine(_)) => Box::pin(self.adopt()).await,
             _ => {}
         }
         self.run().await;
     }
 
-    pub async fn run(mut self) {
+    async fn run(mut self) {
         let mut leases = self.sandbox.leases.subscribe();
-        while !self.gone {
-            let unleased = *leases.borrow() == 0;
-            let event = match &mut self.held {
-                Held::Nothing => tokio::select! {
-                    ask = self.asks.recv() => ask.map(Event::Asked),
-                    _ = self.gate.changed() => Some(Event::Gate),
-                },
-                Held::SavedRam { until } => tokio::select! {
-                    ask = self.asks.recv() => ask.map(Event::Asked),
-                    _ = self.gate.changed() => Some(Event::Gate),
-                    () = sleep_until(*until) => Some(Event::Due(Request::Expire)),
-                },
-                Held::Machine(running) => tokio::select! {
-                    biased;
-                    reason = running.vm.failed() => Some(Event::Failed(reason)),
-                    _ = self.gate.changed() => Some(Event::Gate),
-                    _ = leases.changed() => Some(Event::Used),
-                    ask = self.asks.recv() => ask.map(Event::Asked),
-                    () = sleep_until(running.next_check), if unleased => Some(Event::Due(Request::Idle)),
-                },
+        while !self.is_deleted {
+            let Some(event) = self.next_event(&mut leases).await else {
+                return;
             };
-            let Some(event) = event else { return };
             // Boxed, so that a sleeping sandbox does not keep room for all that it might do.
-            Box::pin(self.react(event)).await;
+            Box::pin(self.handle_event(event)).await;
         }
     }
 
-    async fn react(&mut self, event: Event) {
-        if !matches!(event, Event::Failed(_)) {
+    /// Returns `None` if the inbox has closed.
+    async fn next_event(&mut self, leases: &mut watch::Receiver<usize>) -> Option<Event> {
+        let is_unused = !self.sandbox.is_leased();
+        match &mut self.resources {
+            Resources::Nothing => tokio::select! {
+                message = self.inbox.recv() => message.map(Event::Message),
+                _ = self.gate.changed() => Some(Event::GateChanged),
+            },
+            Resources::SavedRam { expires_at } => tokio::select! {
+                message = self.inbox.recv() => message.map(Event::Message),
+                _ = self.gate.changed() => Some(Event::GateChanged),
+                () = sleep_until(*expires_at) => Some(Event::Timer(Request::Expire)),
+            },
+            Resources::Machine(running) => tokio::select! {
+                biased;
+                reason = running.vm.failed() => Some(Event::MachineFailed(reason)),
+                _ = self.gate.changed() => Some(Event::GateChanged),
+                _ = leases.changed() => Some(Event::LeasesChanged),
+                message = self.inbox.recv() => message.map(Event::Message),
+                () = sleep_until(running.next_idle_check), if is_unused => {
+                    Some(Event::Timer(Request::Idle))
+                }
+            },
+        }
+    }
+
+    async fn handle_event(&mut self, event: Event) {
+        if !matches!(event, Event::MachineFailed(_)) {
             self.wait_at_gate().await;
         }
         match event {
-            Event::Gate => {}
-            Event::Failed(reason) => self.fail(&reason).await,
-            Event::Used => self.touch(),
-            Event::Due(request) => match self.handle(request, None).await {
-                Ok(_) | Err(Error::Busy) => {}
-                Err(error) => {
-                    tracing::warn!("sandbox {}: {error}", self.sandbox.id);
-                    let again = Instant::now() + self.idle_time();
-                    match &mut self.held {
-                        Held::Machine(running) => running.next_check = again,
-                        Held::SavedRam { until } => *until = again,
-                        Held::Nothing => {}
-                    }
-                }
-            },
-            Event::Asked(Ask {
-                request,
-                destination,
-                sent,
-                reply,
-            }) => {
-                let done = match &self.failed_boot {
-                    Some((when, error)) if request == Request::Use && sent < *when => {
-                        Err(error.clone())
-                    }
-                    _ => self.handle(request, destination).await,
-                };
-                let lease = || {
-                    (request == Request::Use)
-                        .then(|| self.sandbox.hold())
-                        .flatten()
-                };
-                // The step stands even if the asker has gone.
-                let _ = reply.send(done.map(|answer| Answer {
-                    lease: lease(),
-                    ..answer
-                }));
-            }
+            Event::Message(message) => self.handle_message(message).await,
+            Event::LeasesChanged => self.restart_idle_timer(),
+            Event::Timer(request) => self.handle_timer(request).await,
+            Event::MachineFailed(reason) => self.fail(&reason).await,
+            Event::GateChanged => {}
         }
     }
 
-    async fn handle(
+    async fn handle_message(&mut self, message: Message) {
+        let request = message.request;
+        let mut result = match &self.failed_wake {
+            Some(failed) if request == Request::Use && message.sent_at < failed.at => {
+                Err(failed.error.clone())
+            }
+            _ => self.handle_request(request, message.destination).await,
+        };
+        if request == Request::Use
+            && let Ok(reply) = &mut result
+        {
+            reply.lease = self.sandbox.hold();
+        }
+        // The step stands even if the caller has gone.
+        let _ = message.reply.send(result);
+    }
+
+    async fn handle_timer(&mut self, request: Request) {
+        let error = match self.handle_request(request, None).await {
+            Ok(_) | Err(Error::Busy) => return,
+            Err(error) => error,
+        };
+        tracing::warn!(?request, %error, "step failed, and is tried again later");
+        let retry_at = Instant::now() + self.idle_time();
+        match &mut self.resources {
+            Resources::Machine(running) => running.next_idle_check = retry_at,
+            Resources::SavedRam { expires_at } => *expires_at = retry_at,
+            Resources::Nothing => {}
+        }
+    }
+
+    async fn handle_request(
         &mut self,
         request: Request,
         destination: Option<Destination>,
-    ) -> Result<Answer, Error> {
-        self.shutting_down |= request == Request::Shutdown;
-        let mut doomed = self.sandbox.doomed.subscribe();
-        if request != Request::Delete && *doomed.borrow() {
-            return Err(self.sandbox.gone());
+    ) -> Result<Reply, Error> {
+        if request == Request::Shutdown {
+            self.is_shutting_down = true;
         }
-        self.keep_disk_for_backup(request).await;
-        let (busy, held) = match request {
-            Request::Idle | Request::MakeRoom => self.reasons_to_stay(request).await,
-            Request::Sleep { force, .. } => (
-                self.busy_after(if force { Duration::ZERO } else { DRAIN })
-                    .await,
-                false,
-            ),
-            Request::Shutdown => (self.busy_after(DRAIN).await, false),
-            _ => (false, false),
-        };
-        if request != Request::Delete && *doomed.borrow_and_update() {
-            return Err(self.sandbox.gone());
-        }
-        // One that has never run has no disk to copy.
-        if request == Request::Copy && self.phase.is_provisional() && !self.shutting_down {
+        self.refuse_if_deleting(request)?;
+        self.copy_for_backup_before(request).await;
+        let workload = self.assess_workload(request).await;
+        // Those two may have taken a while.
+        self.refuse_if_deleting(request)?;
+
+        // A sandbox that has never run has no disk to copy.
+        if request == Request::Copy && self.phase.is_provisional() && !self.is_shutting_down {
             self.wake().await?;
         }
-        let ram = match self.held {
-            Held::Machine(_) => Ram::Running,
-            Held::SavedRam { .. } => Ram::Saved,
-            Held::Nothing => Ram::None,
+
+        let step = plan(self.situation(workload), request);
+        log_decision(request, step);
+        let is_memory_saved = self.save_memory_before(step, request).await?;
+        let reply = self.perform(step, destination).await?;
+
+        if is_memory_saved && !self.is_deleted {
+            self.sandbox.mark_memory_saved();
+        }
+        if matches!(request, Request::Sleep { .. }) {
+            self.sandbox.drop_all_holds().await;
+        }
+        Ok(reply)
+    }
+
+    fn refuse_if_deleting(&self, request: Request) -> Result<(), Error> {
+        if request != Request::Delete && self.sandbox.is_being_deleted() {
+            return Err(self.sandbox.not_found());
+        }
+        Ok(())
+    }
+
+    fn situation(&self, workload: Workload) -> Situation {
+        let ram = match self.resources {
+            Resources::Machine(_) => Ram::Running,
+            Resources::SavedRam { .. } => Ram::Saved,
+            Resources::Nothing => Ram::None,
         };
-        let (throwaway, shutting_down) = (self.sandbox.spec.throwaway, self.shutting_down);
-        let mut answer = Answer::default();
-        let step = plan(
-            Situation {
-                ram,
-                busy,
-                held,
-                throwaway,
-                shutting_down,
-            },
-            request,
-        );
-        let is_leaving = matches!(step, Step::Save { .. } | Step::Halt | Step::Destroy)
-            && request != Request::Delete;
+        Situation {
+            ram,
+            busy: workload.is_busy,
+            held: workload.is_held,
+            throwaway: self.sandbox.spec.throwaway,
+            shutting_down: self.is_shutting_down,
+        }
+    }
+
+    /// Saves the sandbox's clone of its memory if `step` ends the machine. Returns whether all of
+    /// the clone's work is now on the host.
+    async fn save_memory_before(&mut self, step: Step, request: Request) -> Result<bool, Error> {
         let sandbox = self.sandbox.clone();
-        let is_saved = match is_leaving {
-            true => {
-                self.unless_lost(sandbox.save_memory(step == Step::Destroy))
-                    .await
+        match step {
+            Step::Save { .. } | Step::Halt => {
+                self.unless_machine_fails(sandbox.save_memory()).await
             }
-            false => Ok(false),
-        };
-        // A throwaway goes whatever has become of its machine.
-        let is_saved = if step == Step::Destroy {
-            is_saved.unwrap_or(false)
-        } else {
-            is_saved?
-        };
+            // The caller of a delete has already seen to the memory.
+            Step::Destroy if request != Request::Delete => {
+                let settled = self
+                    .unless_machine_fails(sandbox.settle_memory_if_awake())
+                    .await;
+                // A throwaway goes whatever has become of its machine.
+                Ok(settled.unwrap_or(false))
+            }
+            _ => Ok(false),
+        }
+    }
+
+    async fn perform(
+        &mut self,
+        step: Step,
+        destination: Option<Destination>,
+    ) -> Result<Reply, Error> {
+        let mut reply = Reply::default();
         match (step, destination) {
-            (Step::Wake, _) => {
-                let woken = self.wake().await;
-                answer.notice = woken.inspect_err(|error| {
-                    self.failed_boot = Some((Instant::now(), error.clone()))
-                })?;
-            }
-            (Step::Save { cut_short }, _) => match self.save(cut_short).await {
-                // The disk must be flushed whatever becomes of RAM.
-                Err(error) if shutting_down => {
-                    tracing::warn!("sandbox {} goes cold: {error}", self.sandbox.id);
-                    self.halt().await;
-                }
-                saved => saved?,
-            },
+            (Step::Wake, _) => reply.notice = self.wake_for_use().await?,
+            (Step::Save { cut_short }, _) => self.sleep(cut_short).await?,
             (Step::Halt, _) => self.halt().await,
             (Step::DropRam, _) => self.drop_ram().await?,
-            (Step::CopyRunning, Some(destination)) => {
-                answer.paused = self.copy_running(destination).await?
-            }
-            (Step::CopyFiles, Some(destination)) => self.copy_files(destination).await?,
-            (Step::LinkFiles, Some(destination)) => self.link_files(destination).await?,
+            (Step::CopyRunning, Some(to)) => reply.paused = self.copy_running(to).await?,
+            (Step::CopyFiles, Some(to)) => self.copy_files(to).await?,
+            (Step::LinkFiles, Some(to)) => self.link_files(to.folder).await?,
+            (Step::CopyRunning | Step::CopyFiles | Step::LinkFiles, None) => {}
             (Step::Trim, _) => self.trim().await?,
             (Step::Destroy, _) => self.destroy().await?,
             (Step::RefuseBusy, _) => return Err(Error::Busy),
             (Step::RefuseShuttingDown, _) => return Err(Error::ShuttingDown),
-            (Step::Nothing | Step::CopyRunning | Step::CopyFiles | Step::LinkFiles, _) => {}
+            (Step::Nothing, _) => {}
         }
-        if is_saved && !self.gone {
-            self.sandbox.mark_saved();
-        }
-        if matches!(request, Request::Sleep { .. }) {
-            self.sandbox.drop_holds(|_| true).await;
-        }
-        Ok(answer)
+        Ok(reply)
     }
 
+    async fn wake_for_use(&mut self) -> Result<Option<String>, Error> {
+        let woken = self.wake().await;
+        if let Err(error) = &woken {
+            tracing::info!(user = %self.sandbox.owner, %error, "sandbox did not wake");
+            self.failed_wake = Some(FailedWake {
+                at: Instant::now(),
+                error: error.clone(),
+            });
+        }
+        woken
+    }
+}
+
+// What the steps have in common.
+impl Task {
     fn idle_time(&self) -> Duration {
-        self.sandbox
-            .spec
-            .idle_ms
-            .map_or(self.sandbox.shared.settings.idle, Duration::from_millis)
+        match self.sandbox.spec.idle_ms {
+            Some(millis) => Duration::from_millis(millis),
+            None => self.sandbox.shared.settings.idle,
+        }
+    }
+
+    /// Records a use of the sandbox, from which its idle time counts.
+    fn restart_idle_timer(&mut self) {
+        self.sandbox.mark_used();
+        let next_idle_check = Instant::now() + self.idle_time();
+        let is_in_use = self.sandbox.is_leased();
+        if let Ok(running) = self.running() {
+            running.next_idle_check = next_idle_check;
+            running.had_command = false;
+            running.activity.restart(is_in_use);
+        }
+    }
+
+    fn has_machine(&self) -> bool {
+        matches!(self.resources, Resources::Machine(_))
+    }
+
+    fn has_saved_ram(&self) -> bool {
+        matches!(self.resources, Resources::SavedRam { .. })
     }
 
     fn running(&mut self) -> Result<&mut Running, Error> {
-        match &mut self.held {
-            Held::Machine(running) => Ok(running),
+        match &mut self.resources {
+            Resources::Machine(running) => Ok(running),
             _ => Err(Error::Lost("the sandbox is not running".into())),
         }
     }
 
-    /// Runs `work` that needs the guest, and that would otherwise wait for long after the machine has ended.
-    async fn unless_lost<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Error> {
-        let Held::Machine(running) = &mut self.held else {
+    /// Makes `vm` the sandbox's machine, and starts the tasks that watch it.
+    fn hold_machine(&mut self, mut vm: Vm, ram: Reservation) {
+        let pid = vm.machine.pid();
+        self.sandbox
+            .status
+            .send_modify(|status| status.vmm_pid = Some(pid));
+        let activity = monitors::start(&self.sandbox, &mut vm);
+        self.resources = Resources::Machine(Box::new(Running {
+            vm,
+            ram,
+            next_idle_check: Instant::now(),
+            had_command: false,
+            activity,
+            waste_after_trim: 0,
+        }));
+    }
+
+    fn take_machine(&mut self) -> Option<Box<Running>> {
+        match std::mem::replace(&mut self.resources, Resources::Nothing) {
+            Resources::Machine(running) => Some(running),
+            other => {
+                self.resources = other;
+                None
+            }
+        }
+    }
+
+    /// Records that the folder has saved RAM. Its expiry counts from when the image was made,
+    /// which may have been under an earlier server.
+    fn hold_saved_ram(&mut self) {
+        let age = match layout::modified_at(&self.sandbox.folder.join(RAM)) {
+            Some(saved_at) => saved_at.elapsed().unwrap_or_default(),
+            None => Duration::ZERO,
+        };
+        let kept_for = if self.sandbox.spec.throwaway {
+            self.idle_time()
+        } else {
+            self.sandbox.shared.settings.cold_after
+        };
+        self.resources = Resources::SavedRam {
+            expires_at: Instant::now() + kept_for.saturating_sub(age),
+        };
+    }
+
+    /// Gives up the saved RAM, durably. Nothing may write to the disk before this has returned.
+    async fn retire_ram(&mut self) -> Result<(), Error> {
+        let folder = self.sandbox.folder.clone();
+        layout::retire_ram(&folder).map_err(Error::host)?;
+        if self.has_saved_ram() {
+            self.resources = Resources::Nothing;
+        }
+        if self.phase.is_provisional() {
+            return Ok(());
+        }
+        host_io(move || layout::sync(&folder)).await
+    }
+
+    /// Runs `work` that needs the guest, and that would otherwise go on waiting long after the
+    /// machine has ended.
+    async fn unless_machine_fails<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Error> {
+        let Resources::Machine(running) = &mut self.resources else {
             return Ok(work.await);
         };
         let reason = tokio::select! {
             biased;
-            done = work => return Ok(done),
+            output = work => return Ok(output),
             reason = running.vm.failed() => reason,
         };
         self.fail(&reason).await;
         Err(Error::Lost(format!("the sandbox stopped: {reason}")))
     }
 
-    fn take_machine(&mut self) -> Option<Box<Running>> {
-        match std::mem::replace(&mut self.held, Held::Nothing) {
-            Held::Machine(running) => Some(running),
-            other => {
-                self.held = other;
-                None
-            }
-        }
-    }
-
-    /// Counts from when the image was made, which may have been under an earlier server.
-    fn keep_ram(&mut self) {
-        let made = std::fs::metadata(self.sandbox.folder.join(layout::RAM))
-            .and_then(|about| about.modified());
-        let age = made
-            .ok()
-            .and_then(|made| made.elapsed().ok())
-            .unwrap_or_default();
-        let kept = if self.sandbox.spec.throwaway {
-            self.idle_time()
-        } else {
-            self.sandbox.shared.settings.cold_after
-        };
-        self.held = Held::SavedRam {
-            until: Instant::now() + kept.saturating_sub(age),
-        };
-    }
-
-    fn touch(&mut self) {
-        self.sandbox.mark_used();
-        let next_check = Instant::now() + self.idle_time();
-        let is_in_use = *self.sandbox.leases.borrow() > 0;
-        if let Ok(running) = self.running() {
-            (running.next_check, running.was_busy) = (next_check, false);
-            running.activity.restart(is_in_use);
-        }
-    }
-
-    /// Whether it has work, and whether it has a hold. A command may be running whose client has gone, or whose
-    /// server had.
-    async fn reasons_to_stay(&mut self, request: Request) -> (bool, bool) {
-        let (sandbox, idle) = (self.sandbox.clone(), self.idle_time());
-        let Ok(running) = self.running() else {
-            return (false, false);
-        };
-        let listed = match sandbox.status().stalled {
-            true => None,
-            false => timeout(LIST_PATIENCE, running.vm.guest.processes())
-                .await
-                .ok(),
-        };
-        running.next_check = Instant::now() + idle;
-        let Some(processes) = listed.map(Result::unwrap_or_default) else {
-            return (true, false);
-        };
-        let commanded =
-            processes.iter().any(is_command) && sandbox.last_used().elapsed() < ABANDONED_AFTER;
-        let held_for = sandbox.prune_holds(&processes).await;
-        running.next_check = Instant::now() + held_for.map_or(idle, |left| left.min(idle));
-        let lately =
-            std::mem::replace(&mut running.was_busy, commanded) && request == Request::Idle;
-        let is_in_use = commanded || lately || *sandbox.leases.borrow() > 0;
-        let is_held = held_for.is_some() || sandbox.is_timed();
-        let is_busy = is_in_use || (!is_held && self.has_background_work(request).await);
-        (is_busy, is_held)
-    }
-
-    /// Whether the guest is computing or transferring by itself, and may go on with that.
-    async fn has_background_work(&mut self, request: Request) -> bool {
+    /// Has the guest do something that may need it to flush its disk. A delete cuts this short.
+    async fn with_guest<T>(
+        &mut self,
+        work: impl AsyncFnOnce(Guest) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let sandbox = self.sandbox.clone();
-        let idle = self.idle_time();
-        let Ok(running) = self.running() else {
-            return false;
-        };
-        let Some(last_work) = running.activity.last_work() else {
-            return false;
-        };
-        let is_at_work = match request {
-            Request::MakeRoom => {
-                last_work.elapsed() < AT_WORK && last_work > sandbox.last_used() + AT_WORK
-            }
-            _ => last_work.elapsed() < idle,
-        };
-        if !is_at_work {
-            return false;
-        }
-        let limit = sandbox.shared.settings.background;
-        let deadline = sandbox.last_used() + limit;
-        if Instant::now() >= deadline {
-            let limit = humantime::format_duration(limit);
-            let notice = format!(
-                "the sandbox is put to sleep with work running, since nobody has used it for {limit}; \
-                 `dormouse hold` keeps one awake for longer"
-            );
-            sandbox.notify(notice).await;
-            return false;
-        }
-        running.next_check = deadline.min(last_work + idle);
-        true
-    }
-
-    /// Whether there is still work in progress after waiting up to `patience` for it.
-    async fn busy_after(&mut self, patience: Duration) -> bool {
-        let sandbox = self.sandbox.clone();
-        let Ok(Running { vm, .. }) = self.running() else {
-            return false;
-        };
-        let (deadline, mut leases) = (Instant::now() + patience, sandbox.leases.subscribe());
-        let still_busy = async {
-            if timeout(patience, leases.wait_for(|&count| count == 0))
-                .await
-                .is_err()
-            {
-                return true;
-            }
-            while vm
-                .guest
-                .processes()
-                .await
-                .is_ok_and(|all| all.iter().any(is_command))
-            {
-                if Instant::now() >= deadline {
-                    return true;
-                }
-                sleep(Duration::from_millis(200)).await;
-            }
-            false
-        };
+        let vm = &mut self.running()?.vm;
         tokio::select! {
-            busy = timeout(patience.max(DRAIN), still_busy) => busy.unwrap_or(true),
-            () = vm.machine.ended() => false,
-            () = sandbox.deleted() => false,
+            result = vm.run_with_timeout(FLUSH_TIMEOUT, work) => result,
+            () = sandbox.deleted() => Err(sandbox.not_found()),
         }
     }
 
+    async fn sync_guest(&mut self) -> Result<(), Error> {
+        self.with_guest(async |guest| guest.sync().await).await
+    }
+
+    /// Stops the guest's processes and its disk, until [`Task::thaw`].
+    async fn freeze(&mut self) -> Result<(), Error> {
+        self.with_guest(async |guest| guest.freeze_with_disk().await)
+            .await
+    }
+
+    /// Lets a guest that was frozen run again, and sets its clock. If that cannot be done, the
+    /// sandbox has failed.
+    async fn thaw(&mut self) -> Result<(), Error> {
+        match self.try_thaw().await {
+            Ok(()) => Ok(()),
+            Err(error) => Err(self.fail_with(error).await),
+        }
+    }
+
+    async fn try_thaw(&mut self) -> Result<(), Error> {
+        let sandbox = self.sandbox.clone();
+        self.running()?.vm.resume().await?;
+        self.with_guest(async |guest| guest.configure(|| sandbox.identity()).await)
+            .await
+    }
+
+    /// Thaws the guest after a step that has failed with `cause`. If the cause is that the guest
+    /// is lost or being deleted, the sandbox fails instead.
+    async fn thaw_after_error(&mut self, cause: &Error) -> Result<(), Error> {
+        if matches!(cause, Error::Lost(_) | Error::NotFound(_)) {
+            return Err(self.fail_with(cause.clone()).await);
+        }
+        self.thaw().await
+    }
+
+    /// Fails the sandbox because of `error`, and returns the error that the caller should get.
+    async fn fail_with(&mut self, error: Error) -> Error {
+        self.fail(&error.to_string()).await;
+        if self.sandbox.is_being_deleted() {
+            return self.sandbox.not_found();
+        }
+        error
+    }
+
+    /// Ends the machine, if there is one, and moves to [`State::Failed`].
     async fn fail(&mut self, reason: &str) {
         let running = self.take_machine();
-        // Whoever is told that the guest is lost may look at the status next, so that changes first.
         if let Some(running) = &running {
             running.vm.machine.kill().await;
         }
-        if !*self.sandbox.doomed.borrow() {
-            tracing::warn!("sandbox {} failed: {reason}", self.sandbox.id);
-            self.sandbox.shared.metrics.trouble("failed");
-            self.publish(Status {
-                failure: Some(reason.to_owned()),
-                ..Status::new(State::Failed)
-            })
-            .await;
+        if !self.sandbox.is_being_deleted() {
+            tracing::warn!(%reason, "sandbox failed");
+            self.sandbox.shared.metrics.count(Trouble::Failed);
+            let mut status = Status::new(State::Failed);
+            status.failure = Some(reason.to_owned());
+            self.publish(status).await;
         }
-        running
-            .iter()
-            .for_each(|running| running.vm.guest.end(reason));
+        // A caller that finds the guest lost may look at the status next, so that changes first.
+        if let Some(running) = &running {
+            running.vm.guest.disconnect(reason);
+        }
     }
 
-    async fn destroy(&mut self) -> Result<(), Error> {
-        if self.phase.is_provisional() {
-            self.sandbox.mark_memory_settled(); // Nobody has been let in yet.
-        }
-        // With the host's disk full this cannot be stored, and deleting is then the way out, so it goes ahead.
-        self.phase
-            .record(&self.sandbox, phase::DELETING, None)
-            .await;
-        self.sandbox.doomed.send_replace(true);
-        fault::step("delete.stored")?;
-        if let Some(running) = self.take_machine() {
-            running.vm.kill("it was deleted").await;
-        }
-        self.held = Held::Nothing;
-        self.sandbox.status.send_replace(Status::new(State::Cold));
-        self.leave_disk_to_backup().await;
-        fault::step("delete.killed")?;
-        self.sandbox.release_disk().await?;
-        let folder = self.sandbox.folder.clone();
-        let remove = move || layout::unless_missing(fs_err::remove_dir_all(&folder));
-        // The quota's watch may have written a note into the folder just as it was being emptied.
-        blocking(move || remove().or_else(|_| remove())).await?;
-        self.sandbox.audit.remove().await.map_err(Error::host)?;
-        fault::step("delete.removed")?;
-        self.sandbox
-            .shared
-            .store
-            .remove_sandbox(&self.sandbox.id)
-            .await?;
-        self.sandbox.shared.forget(&self.sandbox.id);
-        self.gone = true;
-        Ok(())
-    }
-
+    /// Stores a new status, and then shows it.
     async fn publish(&mut self, status: Status) {
-        self.phase
-            .record(
-                &self.sandbox,
-                status.state.name(),
-                status.failure.as_deref(),
-            )
-            .await;
+        let phase = Phase::In(status.state);
+        let failure = status.failure.as_deref();
+        self.phase.record(&self.sandbox, phase, failure).await;
         self.sandbox.announce(status).await;
     }
 }
 
-/// Whether someone is, or was, waiting for it.
+fn log_decision(request: Request, step: Step) {
+    match step {
+        Step::Nothing => {}
+        Step::Save { cut_short } => tracing::info!(?request, cut_short, "sandbox goes to sleep"),
+        Step::Halt | Step::DropRam => tracing::info!(?request, "sandbox goes cold"),
+        Step::Destroy => tracing::info!(?request, "sandbox is being deleted"),
+        _ => tracing::debug!(?request, ?step, "step planned"),
+    }
+}
+
+/// Whether a process is a running command that a client is, or was, waiting for.
 fn is_command(process: &Process) -> bool {
     process.running && process.mode == Mode::Attached
+}
+
+/// Removes a half-written or retired RAM image, off the async threads.
+async fn discard_unpublished_ram(sandbox: &Sandbox) {
+    let folder = sandbox.folder.clone();
+    let _ = tokio::task::spawn_blocking(move || layout::discard_unpublished_ram(&folder)).await;
 }

@@ -1,60 +1,64 @@
-//! The phase that is stored for a sandbox: a state's name, or what its task was doing should the server end first.
+//! Stores a sandbox's phase, from which the next server learns what this one meant to do.
 
-use crate::{Error, Sandbox, blocking, layout};
+use crate::error::{Error, host_io};
+use crate::layout;
+use crate::sandbox::Sandbox;
+use crate::status::Phase;
 
-/// Nobody has been told of it yet, so a new server deletes it.
-pub const CREATING: &str = "creating";
-/// It has never run, and has no disk to keep.
-pub const NEW: &str = "new";
-pub const STOPPING: &str = "stopping";
-pub const DELETING: &str = "deleting";
+/// The phase that is in a sandbox's row.
+pub struct StoredPhase {
+    current: Phase,
+}
 
-pub struct Phase(pub String);
-
-impl Phase {
-    /// While this is true a crash discards its disk and RAM, so neither needs to be durable.
-    pub fn is_provisional(&self) -> bool {
-        [CREATING, NEW].contains(&self.0.as_str())
+impl StoredPhase {
+    pub fn new(current: Phase) -> Self {
+        Self { current }
     }
 
-    /// Ends that, for a sandbox whose machine is about to be someone's.
-    pub async fn commit(&mut self, sandbox: &Sandbox, phase: &str) -> Result<(), Error> {
+    pub fn get(&self) -> Phase {
+        self.current
+    }
+
+    /// Whether the sandbox has yet to run for its owner. Until then a crash discards its disk and
+    /// RAM, so neither needs to be durable.
+    pub fn is_provisional(&self) -> bool {
+        matches!(self.current, Phase::Creating | Phase::New)
+    }
+
+    /// Stores the phase of a machine that is about to be used. For a provisional sandbox this
+    /// first makes its files durable, and it must succeed.
+    pub async fn commit(&mut self, sandbox: &Sandbox, phase: Phase) -> Result<(), Error> {
         if !self.is_provisional() {
             self.record(sandbox, phase, None).await;
             return Ok(());
         }
         let folder = sandbox.folder.clone();
-        blocking(move || layout::make_durable(&folder)).await?;
-        sandbox
-            .shared
-            .store
-            .set_sandbox_phase(&sandbox.id, phase, None)
+        host_io(move || layout::make_durable(&folder)).await?;
+        let store = &sandbox.shared.store;
+        store
+            .set_sandbox_phase(&sandbox.id, phase.name(), None)
             .await?;
-        self.0 = phase.into();
+        self.current = phase;
         Ok(())
     }
 
-    /// A phase that cannot be stored is no reason to stop: the next start looks at what is really there.
-    pub async fn record(&mut self, sandbox: &Sandbox, phase: &str, failure: Option<&str>) {
-        let phase = if self.is_provisional() && phase != DELETING {
-            self.0.clone()
-        } else {
-            phase.to_owned()
-        };
-        if phase == self.0 && failure.is_none() {
+    /// Stores a phase if it can. A failure is no reason to stop, since the next server also looks
+    /// at the files and processes.
+    pub async fn record(&mut self, sandbox: &Sandbox, mut phase: Phase, failure: Option<&str>) {
+        // Only a commit or a delete ends a provisional phase.
+        if self.is_provisional() && phase != Phase::Deleting {
+            phase = self.current;
+        }
+        if phase == self.current && failure.is_none() {
             return;
         }
-        match sandbox
-            .shared
-            .store
-            .set_sandbox_phase(&sandbox.id, &phase, failure)
+        let store = &sandbox.shared.store;
+        match store
+            .set_sandbox_phase(&sandbox.id, phase.name(), failure)
             .await
         {
-            Ok(()) => self.0 = phase,
-            Err(error) => tracing::warn!(
-                "cannot store that sandbox {} is {phase}: {error}",
-                sandbox.id
-            ),
+            Ok(()) => self.current = phase,
+            Err(error) => tracing::warn!(phase = phase.name(), %error, "phase cannot be stored"),
         }
     }
 }

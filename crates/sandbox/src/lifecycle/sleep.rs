@@ -1,255 +1,184 @@
-//! The steps that hold a running sandbox still: to sleep, to go cold, and to be copied.
+//! The steps that end a sandbox's machine and keep its disk: sleeping, and going cold.
 
 use std::time::Duration;
 
 use dormouse_link::message::Selector;
 use dormouse_vmm::Afterwards;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
-use super::{Owner, is_command, phase};
-use crate::layout::{self, RAM, UNPUBLISHED};
-use crate::sandbox::Destination;
-use crate::{Error, Guest, KILL_GRACE, SIGKILL, SIGTERM, State, Status, blocking, fault, identity};
+use super::{Task, discard_unpublished_ram, is_command};
+use crate::error::{Error, host_io};
+use crate::fault;
+use crate::guest::{Guest, KILL_GRACE, SIGKILL, SIGTERM};
+use crate::layout::{self, UNPUBLISHED_RAM};
+use crate::metrics::{Operation, Trouble};
+use crate::status::{Phase, State, Status};
 
-const ASLEEP: &str = "it was put to sleep";
-const OVER_QUOTA: &str = "your disk quota is used up, so the sandbox sleeps without its RAM: its files are whole, and its \
-    processes have ended";
-const NO_RAM: &str = "the `container` driver has no RAM snapshots, so it cannot copy running processes; \
-    copy the disk alone with `dormouse snapshot create --cold`";
-/// How long a guest may take to flush its disk.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(120);
+/// The reason that the users of the guest are given.
+const PUT_TO_SLEEP: &str = "it was put to sleep";
+const OVER_QUOTA: &str = "your disk quota is used up, so the sandbox sleeps without its RAM: \
+    its files are whole, and its processes have ended";
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-impl Owner {
-    /// Something that the guest does with its disk. A delete does not wait for it.
-    pub(super) async fn flush<T>(
-        &mut self,
-        work: impl AsyncFnOnce(Guest) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let sandbox = self.sandbox.clone();
-        tokio::select! {
-            done = self.running()?.vm.within(FLUSH_PATIENCE, work) => done,
-            () = sandbox.deleted() => Err(sandbox.gone()),
+impl Task {
+    /// Saves RAM and ends the machine. With `cut_short`, commands are ended first.
+    ///
+    /// If this fails the sandbox goes on running, unless its machine is what failed. During a
+    /// shutdown it goes cold instead, since the disk must be flushed whatever becomes of RAM.
+    pub(super) async fn sleep(&mut self, cut_short: bool) -> Result<(), Error> {
+        match self.try_sleep(cut_short).await {
+            Err(error) if self.is_shutting_down => {
+                tracing::warn!(%error, "sandbox goes cold, since its RAM cannot be saved");
+                self.halt().await;
+                Ok(())
+            }
+            result => result,
         }
     }
 
-    /// If this fails the sandbox goes on running, unless its machine is what failed.
-    pub(super) async fn save(&mut self, cut_short: bool) -> Result<(), Error> {
-        let (started, sandbox) = (Instant::now(), self.sandbox.clone());
+    async fn try_sleep(&mut self, cut_short: bool) -> Result<(), Error> {
+        let started = Instant::now();
+        let sandbox = self.sandbox.clone();
         let vm = &self.running()?.vm;
         if !vm.machine.can_save() {
             self.halt().await;
             return Ok(());
         }
-        let (guest, needed) = (vm.guest.clone(), vm.machine.save_size());
-        if !sandbox.spec.spare && sandbox.shared.disk_room(&sandbox.owner).await? == Some(0) {
+        let guest = vm.guest.clone();
+        let image_size = vm.machine.save_size();
+
+        let is_over_quota =
+            !sandbox.spec.spare && sandbox.shared.disk_room(&sandbox.owner).await? == Some(0);
+        if is_over_quota {
             sandbox.notify(OVER_QUOTA.into()).await;
             self.halt().await;
             return Ok(());
         }
-        // From here on, whoever needs the guest waits for a wake.
+
+        // From here on, a caller that needs the guest waits for a wake.
         sandbox.status.send_modify(|status| status.guest = None);
-        let save = async {
-            let _room = sandbox.shared.capacity.claim_disk(needed)?;
-            if cut_short {
-                guest.begin_to_stop(ASLEEP, false);
-                self.flush(end_commands).await?;
-            }
-            self.flush(async |guest| guest.freeze(true).await).await?;
-            self.trim_frozen().await;
-            fault::step("sleep.frozen")?;
-            let unsealed = self
-                .running()?
-                .vm
-                .save(&sandbox.folder.join(UNPUBLISHED), Afterwards::Stops)
-                .await?;
-            fault::step("sleep.saved")?;
-            let folder = sandbox.folder.clone();
-            blocking(move || unsealed.seal().and_then(|_| layout::publish(&folder))).await?;
-            fault::step("sleep.published")
-        };
-        if let Err(error) = save.await {
-            sandbox.shared.metrics.trouble("sleep_failed");
-            guest.carry_on();
-            let retired = if sandbox.folder.join(RAM).exists() {
-                self.retire_ram().await
-            } else {
-                Ok(())
-            };
-            layout::discard_unpublished(&sandbox.folder);
-            self.go_on(retired, &error).await?;
-            sandbox
-                .status
-                .send_modify(|status| status.guest = Some(guest));
+        if let Err(error) = self.save_ram(&guest, image_size, cut_short).await {
+            self.undo_sleep(guest, &error).await?;
             return Err(Error::StaysAwake(Box::new(error)));
         }
-        guest.begin_to_stop(ASLEEP, true);
+
+        guest.mark_suspended(PUT_TO_SLEEP);
         let running = self.take_machine();
         if let Some(running) = &running {
             running.vm.machine.kill().await;
         }
-        let _ = fault::step("sleep.killed");
-        self.keep_ram();
+        fault::crash_point("sleep.killed");
+        self.hold_saved_ram();
         self.publish(Status::new(State::Asleep)).await;
-        guest.end(ASLEEP);
-        sandbox.shared.metrics.time("sleep", started.elapsed());
+        guest.disconnect(PUT_TO_SLEEP);
+
+        let elapsed = started.elapsed();
+        sandbox.shared.metrics.record(Operation::Sleep, elapsed);
+        tracing::debug!(?elapsed, "sandbox is asleep");
         Ok(())
     }
 
-    /// Lets a sandbox that was held still run again, if it is `fit` to, and sets its clock. Otherwise it has failed.
-    pub(super) async fn go_on(
+    /// Freezes the guest, and makes an image of its RAM durable. The machine is left paused.
+    async fn save_ram(
         &mut self,
-        fit: Result<(), Error>,
-        cause: &Error,
+        guest: &Guest,
+        image_size: u64,
+        cut_short: bool,
     ) -> Result<(), Error> {
-        let sandbox = self.sandbox.clone();
-        let resume = async {
-            fit?;
-            if matches!(cause, Error::Lost(_) | Error::NotFound(_)) {
-                return Err(cause.clone());
-            }
-            self.resume().await
-        };
-        let resumed = resume.await;
-        if let Err(error) = &resumed {
-            self.fail(&error.to_string()).await;
+        let folder = self.sandbox.folder.clone();
+        let _room = self.sandbox.shared.capacity.reserve_disk(image_size)?;
+        if cut_short {
+            guest.mark_stopping(PUT_TO_SLEEP);
+            self.with_guest(end_commands).await?;
         }
-        resumed.map_err(|error| {
-            if *sandbox.doomed.borrow() {
-                sandbox.gone()
-            } else {
-                error
-            }
+        self.freeze().await?;
+        self.trim_frozen().await;
+        fault::step("sleep.frozen")?;
+
+        let unpublished = folder.join(UNPUBLISHED_RAM);
+        let vm = &mut self.running()?.vm;
+        let unsealed = vm.save(&unpublished, Afterwards::Stops).await?;
+        fault::step("sleep.saved")?;
+
+        host_io(move || {
+            unsealed.seal()?;
+            layout::publish_ram(&folder)
         })
+        .await?;
+        fault::step("sleep.published")
     }
 
-    pub(super) async fn resume(&mut self) -> Result<(), Error> {
+    /// Lets the guest run again after a save that has failed with `cause`.
+    async fn undo_sleep(&mut self, guest: Guest, cause: &Error) -> Result<(), Error> {
         let sandbox = self.sandbox.clone();
-        self.running()?.vm.go_on().await?;
-        self.flush(async |guest| guest.configure(|| identity::of(&sandbox)).await)
-            .await
-    }
+        sandbox.shared.metrics.count(Trouble::SleepFailed);
+        guest.mark_running();
 
-    pub(super) async fn halt(&mut self) {
-        let Ok(running) = self.running() else { return };
-        running.vm.guest.begin_to_stop(ASLEEP, false);
-        self.phase
-            .record(&self.sandbox, phase::STOPPING, None)
-            .await;
-        let _ = fault::step("halt.stored");
-        match self.flush(async |guest| guest.halt().await).await {
-            Err(error) => {
-                self.fail(&format!(
-                    "it could not flush its disk before sleeping: {error}"
-                ))
-                .await
-            }
-            Ok(()) => {
-                self.trim_frozen().await;
-                if let Some(running) = self.take_machine() {
-                    running.vm.kill(ASLEEP).await;
-                }
-                self.publish(Status::new(State::Cold)).await;
-            }
+        // The guest must not run beside a published image.
+        let retired = if layout::has_ram(&sandbox.folder) {
+            self.retire_ram().await
+        } else {
+            Ok(())
+        };
+        layout::discard_unpublished_ram(&sandbox.folder);
+        if let Err(error) = retired {
+            return Err(self.fail_with(error).await);
         }
+
+        self.thaw_after_error(cause).await?;
+        sandbox
+            .status
+            .send_modify(|status| status.guest = Some(guest));
+        Ok(())
     }
 
-    /// The disk was flushed and frozen when RAM was saved, so it is whole without it.
+    /// Ends the workload, flushes the disk and ends the machine, which leaves the sandbox cold.
+    pub(super) async fn halt(&mut self) {
+        let Ok(running) = self.running() else {
+            return;
+        };
+        running.vm.guest.mark_stopping(PUT_TO_SLEEP);
+        self.phase
+            .record(&self.sandbox, Phase::Stopping, None)
+            .await;
+        fault::crash_point("halt.stored");
+
+        if let Err(error) = self.with_guest(async |guest| guest.halt().await).await {
+            let reason = format!("it could not flush its disk before sleeping: {error}");
+            self.fail(&reason).await;
+            return;
+        }
+        self.trim_frozen().await;
+        if let Some(running) = self.take_machine() {
+            running.vm.kill(PUT_TO_SLEEP).await;
+        }
+        self.publish(Status::new(State::Cold)).await;
+    }
+
+    /// Deletes the saved RAM. The disk was flushed and frozen when that was saved, so it is whole.
     pub(super) async fn drop_ram(&mut self) -> Result<(), Error> {
         self.phase
-            .record(&self.sandbox, State::Cold.name(), None)
+            .record(&self.sandbox, Phase::In(State::Cold), None)
             .await;
         self.retire_ram().await?;
-        let folder = self.sandbox.folder.clone();
-        let _ = tokio::task::spawn_blocking(move || layout::discard_unpublished(&folder)).await;
+        discard_unpublished_ram(&self.sandbox).await;
         self.sandbox.announce(Status::new(State::Cold)).await;
         Ok(())
     }
-
-    /// Returns how long its processes stood still.
-    pub(super) async fn copy_running(
-        &mut self,
-        destination: Destination,
-    ) -> Result<Duration, Error> {
-        let (sandbox, Destination { folder, ram }) = (self.sandbox.clone(), destination);
-        let machine = self.running()?.vm.machine.clone();
-        if ram && !machine.can_save() {
-            return Err(Error::Conflict(
-                match machine.is_vm() {
-                    true => "an earlier release started this sandbox; put it to sleep once first",
-                    false => NO_RAM,
-                }
-                .into(),
-            ));
-        }
-        let _room =
-            sandbox
-                .shared
-                .capacity
-                .claim_disk(if ram { machine.save_size() } else { 0 })?;
-        layout::share_disks(&sandbox.spec, &sandbox.folder, &folder).map_err(Error::host)?;
-        let mut stopped = Instant::now();
-        let copy = async {
-            // Most of what is unwritten goes out while the workload still runs.
-            self.flush(async |guest| guest.sync().await).await?;
-            stopped = Instant::now();
-            self.flush(async |guest| guest.freeze(true).await).await?;
-            fault::step("copy.frozen")?;
-            let unsealed = match ram {
-                true => Some(
-                    self.running()?
-                        .vm
-                        .save(&folder.join(RAM), Afterwards::GoesOn)
-                        .await?,
-                ),
-                false => machine
-                    .hold_disk()
-                    .await
-                    .map(|()| None)
-                    .map_err(Error::host)?,
-            };
-            let (from, to) = (sandbox.folder.clone(), folder.clone());
-            blocking(move || layout::copy_disk(&from, &to)).await?;
-            fault::step("copy.saved").map(|()| unsealed)
-        };
-        let unsealed = match copy.await {
-            Ok(unsealed) => unsealed,
-            Err(error) => return Err(self.go_on(Ok(()), &error).await.err().unwrap_or(error)),
-        };
-        if let Err(error) = self.resume().await {
-            return self
-                .go_on(Err(error.clone()), &error)
-                .await
-                .map(|()| Duration::ZERO);
-        }
-        let paused = stopped.elapsed();
-        blocking(|| unsealed.map(dormouse_vmm::Unsealed::seal).transpose()).await?;
-        self.touch();
-        Ok(paused)
-    }
-
-    pub(super) async fn copy_files(&mut self, destination: Destination) -> Result<(), Error> {
-        let (sandbox, Destination { folder, ram }) = (self.sandbox.clone(), destination);
-        blocking(move || {
-            layout::share_disks(&sandbox.spec, &sandbox.folder, &folder)?;
-            layout::copy_disk(&sandbox.folder, &folder)?;
-            if ram {
-                layout::share_ram(&sandbox.folder, &folder)
-            } else {
-                Ok(())
-            }
-        })
-        .await
-    }
 }
 
+/// Ends the guest's commands: first with SIGTERM, and after a grace with SIGKILL.
 async fn end_commands(guest: Guest) -> Result<(), Error> {
     for signal in [SIGTERM, SIGKILL] {
         let deadline = Instant::now() + KILL_GRACE;
-        for process in guest.processes().await?.into_iter().filter(is_command) {
-            let _ = guest.signal(Selector::Id(process.id), signal).await; // It may have just ended.
+        for process in guest.processes().await? {
+            if is_command(&process) {
+                // The process may just have ended.
+                let _ = guest.signal(Selector::Id(process.id), signal).await;
+            }
         }
         while guest.processes().await?.iter().any(is_command) && Instant::now() < deadline {
-            sleep(Duration::from_millis(20)).await;
+            tokio::time::sleep(EXIT_POLL_INTERVAL).await;
         }
     }
     Ok(())

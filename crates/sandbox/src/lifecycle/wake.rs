@@ -1,32 +1,29 @@
-//! The ways in which a sandbox gets a running machine: from the pool, from saved RAM, by a boot, or by adoption.
+//! The ways in which a sandbox gets a running machine: from the pool, from saved RAM, by a boot,
+//! or by adopting one that an earlier server left.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::io;
 
-use dormouse_link::message::{Identity, Kill};
-use dormouse_vmm::Error::{Load, Unusable};
-use rustix::fs::{CWD, RenameFlags};
-use tokio::sync::watch;
+use dormouse_link::message::Identity;
+use dormouse_vmm::{Error as VmmError, Machine, MachineSpec};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tokio::time::Instant;
 
-use super::{Held, Owner, Running};
-use crate::activity::Activity;
-use crate::capacity::Place;
-use crate::layout::{self, DISK, RAM};
-use crate::pool::Warm;
-use crate::shapes::About;
-use crate::vm::{Vm, Watch};
-use crate::{
-    Error, Guest, Sandbox, State, Status, abandoned, blocking, egress, fault, identity, quota,
-    start, usage,
-};
+use super::phase::StoredPhase;
+use super::{Resources, Running, Task, discard_unpublished_ram};
+use crate::capacity::Reservation;
+use crate::error::{Error, host_io};
+use crate::guest::Guest;
+use crate::layout::{self, RAM};
+use crate::metrics::{Operation, Trouble};
+use crate::sandbox::{PooledVm, Sandbox, ShapeSpec};
+use crate::status::{Phase, State, Status};
+use crate::vm::Vm;
+use crate::{disk_usage, fault, start};
 
-const MIN_ROOM: u64 = 1 << 20;
-/// How long a delete waits for the step that is under way, before it ends the machine under that step.
-const DELETE_PATIENCE: Duration = Duration::from_secs(5);
-/// A guest cannot make its chats hear of kills more often than this.
-const BETWEEN_KILL_NOTICES: Duration = Duration::from_secs(5);
+/// The room on the host's disk without which a failure to load RAM is not blamed on the image.
+const MIN_ROOM_TO_LOAD: u64 = 1 << 20;
 
+/// Where a machine comes from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Origin {
     Boot,
@@ -34,99 +31,110 @@ enum Origin {
     Adoption,
 }
 
-impl Owner {
-    /// Returns what the asker should be told, if its saved RAM was of no use.
+/// How a sandbox has come up.
+enum Launch {
+    Restored,
+    Booted {
+        /// Why the sandbox's saved RAM was of no use, if it had any.
+        notice: Option<String>,
+    },
+}
+
+/// How an attempt to restore saved RAM has ended.
+enum Restore {
+    Succeeded,
+    /// The sandbox must boot instead, and can use the same reservation.
+    RamLost {
+        reason: String,
+        ram: Reservation,
+    },
+}
+
+impl Task {
+    /// Gets the sandbox a running machine. Returns what the caller should be told, if the saved
+    /// RAM was of no use or the memory could not be updated.
     pub(super) async fn wake(&mut self) -> Result<Option<String>, Error> {
-        let (started, sandbox) = (Instant::now(), self.sandbox.clone());
-        let (shared, is_first) = (&sandbox.shared, self.phase.is_provisional());
-        if !shared.platform.driver().is_vm()
-            && sandbox.folder.join(DISK).exists()
-            && !layout::is_native(&sandbox.folder)
-        {
-            return Err(Error::Conflict(dormouse_vmm::Error::VmDisk.to_string()));
+        let started = Instant::now();
+        let sandbox = self.sandbox.clone();
+        let shared = &sandbox.shared;
+        let is_first_run = self.phase.is_provisional();
+        check_can_wake(&sandbox)?;
+        let _admission = shared.admit(&sandbox).await?;
+        let was_memory_saved = sandbox.mark_memory_unsaved();
+
+        // A new sandbox gets its disk from a shape, unless it was made as a copy.
+        let mut shape = None;
+        let mut pooled = None;
+        if is_first_run && !layout::has_disk(&sandbox.folder) {
+            let spec = ShapeSpec::of(shared, &sandbox.spec).await?;
+            pooled = shared.shapes.pool.take(&spec.key()).await;
+            shape = Some(spec);
         }
-        if shared.capacity.is_full() {
-            return Err(Error::Stalled);
-        }
-        let _admitted = shared.admit(&sandbox).await?;
-        let was_saved = sandbox.mark_unsaved();
-        let shape = match is_first && !sandbox.folder.join(DISK).exists() {
-            true => Some(About::of(shared, &sandbox.spec).await?),
-            false => None,
-        };
-        let warm = match &shape {
-            Some(shape) => shared.shapes.pool.take(&shape.key()).await,
-            None => None,
-        };
-        let risen = match warm {
-            Some(warm) => self.move_in(warm).await.map(|()| (Origin::Restore, None)),
-            // Nobody is put to sleep for a spare.
-            None if sandbox.spec.spare => {
-                let place = shared
-                    .capacity
-                    .try_place(sandbox.spec.ram_mib)
-                    .ok_or(Error::NoRoom)?;
-                self.rise(shape.as_ref(), place).await
-            }
+        let launched = match pooled {
+            Some(pooled) => self.launch_from_pool(pooled).await,
             None => {
-                let place = shared
-                    .make_room(sandbox.spec.ram_mib)
-                    .await
-                    .inspect_err(|_| shared.metrics.trouble("no_room"))?;
-                self.rise(shape.as_ref(), place).await
+                let ram = reserve_ram(&sandbox).await?;
+                self.launch(shape.as_ref(), ram).await
             }
         };
-        if let Some(shape) = shape.and_then(|about| shared.existing_shape(&about.key())) {
-            shape.touch();
-            shared.refill(&shape.key);
+        if let Some(shape) = &shape {
+            shared.mark_shape_used(shape);
         }
-        let (origin, notice) = match risen {
-            Ok(risen) => risen,
-            Err(error) => return Err(self.stay_down(error).await),
+        let (restored, ram_notice) = match launched {
+            Ok(Launch::Restored) => (true, None),
+            Ok(Launch::Booted { notice }) => (false, notice),
+            Err(error) => return Err(self.undo_wake(error).await),
         };
+
         let guest = self.running()?.vm.guest.clone();
-        let memory_notice = self.unless_lost(sandbox.recall(guest, was_saved)).await?;
-        let notice = notice
-            .into_iter()
-            .chain(memory_notice)
-            .reduce(|first, second| format!("{first}; {second}"));
-        let restored = origin == Origin::Restore;
-        shared.metrics.time(
-            if is_first {
-                "create"
-            } else if restored {
-                "wake"
-            } else {
-                "boot"
-            },
-            started.elapsed(),
-        );
-        let boot_ms = started.elapsed().as_millis().try_into().ok();
-        self.declare_awake(Status {
-            boot_ms,
+        let update_memory = sandbox.update_memory(guest, was_memory_saved);
+        let memory_notice = self.unless_machine_fails(update_memory).await?;
+        let notice = join_notices(ram_notice, memory_notice);
+
+        let operation = if is_first_run {
+            Operation::Create
+        } else if restored {
+            Operation::Wake
+        } else {
+            Operation::Boot
+        };
+        let elapsed = started.elapsed();
+        shared.metrics.record(operation, elapsed);
+        tracing::info!(
+            operation = operation.label(),
             restored,
-            notice: notice.clone(),
-            ..Status::new(State::Awake)
-        })
-        .await;
+            ?elapsed,
+            "sandbox is awake"
+        );
+
+        let mut status = Status::new(State::Awake);
+        status.boot_ms = elapsed.as_millis().try_into().ok();
+        status.restored = restored;
+        status.notice.clone_from(&notice);
+        self.publish_awake(status).await;
         Ok(notice)
     }
 
-    /// Every request of a greeting may be repeated, so it serves however far the earlier server had got.
+    /// Takes over the machine that an earlier server left. Every request of the handshake may be
+    /// repeated, so it does not matter how far that server had got.
     pub(super) async fn adopt(&mut self) {
-        match self.greet(Origin::Adoption).await {
-            Ok(()) => self.declare_awake(Status::new(State::Awake)).await,
+        match self.handshake(Origin::Adoption).await {
+            Ok(()) => {
+                tracing::info!("sandbox adopted");
+                self.publish_awake(Status::new(State::Awake)).await;
+            }
             Err(error) => self.fail(&error.to_string()).await,
         }
     }
 
-    async fn move_in(&mut self, warm: Warm) -> Result<(), Error> {
-        let Warm {
-            vm, folder, place, ..
-        } = warm;
+    async fn launch_from_pool(&mut self, pooled: PooledVm) -> Result<Launch, Error> {
+        let PooledVm {
+            vm, folder, ram, ..
+        } = pooled;
         self.sandbox.announce(Status::new(State::Starting)).await;
-        self.keep_machine(vm, place);
-        rustix::fs::renameat_with(
+        self.hold_machine(vm, ram);
+        // The machine's folder becomes the sandbox's, and the sandbox's own goes to scratch.
+        renameat_with(
             CWD,
             &*folder,
             CWD,
@@ -135,357 +143,335 @@ impl Owner {
         )
         .map_err(Error::host)?;
         fault::step("pool.taken")?;
-        self.greet(Origin::Restore)
-            .await
-            .map_err(|error| Error::Boot(error.to_string()))
+
+        self.handshake(Origin::Restore).await.map_err(boot_error)?;
+        Ok(Launch::Restored)
     }
 
-    async fn rise(
+    /// Starts a machine from saved RAM if there is any that works, and otherwise boots one.
+    async fn launch(
         &mut self,
-        shape: Option<&About>,
-        mut place: Place,
-    ) -> Result<(Origin, Option<String>), Error> {
-        let sandbox = self.sandbox.clone();
-        sandbox.announce(Status::new(State::Starting)).await;
-        if let Some(about) = shape {
-            let room = match about.spec.image.start {
-                Some(_) => {
-                    sandbox
-                        .shared
-                        .room_for_shape(&sandbox.owner, &about.spec.template_digest)
-                        .await?
-                }
-                None => None,
-            };
-            let shape = tokio::select! {
-                shape = sandbox.shared.shape(about, &sandbox.folder, room) => shape?,
-                () = sandbox.deleted() => return Err(sandbox.gone()),
-            };
-            // A start command may have written any amount, and each sandbox gets a copy of that.
-            if about.spec.image.start.is_some() {
-                let size = layout::allocated(std::fs::metadata(shape.folder.join(DISK)));
-                sandbox
-                    .shared
-                    .check_disk_quota(&sandbox.owner, size)
-                    .await?;
-            }
-            let to = sandbox.folder.clone();
-            blocking(move || {
-                layout::copy_disk(&shape.folder, &to)
-                    .and_then(|()| layout::share_ram(&shape.folder, &to))
-            })
-            .await?;
-            if sandbox.folder.join(RAM).exists() {
-                self.keep_ram();
-            }
+        shape: Option<&ShapeSpec>,
+        mut ram: Reservation,
+    ) -> Result<Launch, Error> {
+        self.sandbox.announce(Status::new(State::Starting)).await;
+        if let Some(shape) = shape {
+            self.copy_shape(shape).await?;
         }
+
         let mut notice = None;
-        if let Held::SavedRam { .. } = self.held {
+        if self.has_saved_ram() {
             // A shape's image is verified when it is handed out.
             let is_verified = shape.is_some();
-            let why = match self.restore(is_verified).await? {
-                Err(why) => why,
-                Ok(vm) => {
-                    self.keep_machine(vm, place);
-                    fault::step("wake.retired")?;
-                    let error = match self.greet(Origin::Restore).await {
-                        Ok(()) => return Ok((Origin::Restore, None)),
-                        Err(error @ Error::Lost(_)) => error,
-                        Err(error) => return Err(error),
-                    };
-                    let Running {
-                        vm, _place: kept, ..
-                    } = *self.take_machine().ok_or_else(|| error.clone())?;
-                    vm.kill(&error.to_string()).await;
-                    place = kept;
-                    format!("the sandbox did not come back from its saved RAM: {error}")
+            match self.restore(is_verified, ram).await? {
+                Restore::Succeeded => return Ok(Launch::Restored),
+                Restore::RamLost { reason, ram: kept } => {
+                    ram = kept;
+                    notice = Some(report_lost_ram(&self.sandbox, &reason).await);
                 }
-            };
-            let text = format!(
-                "{why}, so it boots from its disk: its files are whole, and its processes have ended"
-            );
-            sandbox.shared.metrics.trouble("ram_lost");
-            sandbox.notify(text.clone()).await;
-            notice = Some(text);
-        }
-        self.retire_ram().await?;
-        let spec = sandbox
-            .shared
-            .platform
-            .machine(&sandbox.folder, &sandbox.spec)
-            .await?;
-        let driver = sandbox.shared.platform.driver_for_boot(spec.cpus)?;
-        self.keep_machine(Vm::attend(driver.start(&spec).await?), place);
-        self.greet(Origin::Boot)
-            .await
-            .map_err(|error| Error::Boot(error.to_string()))?;
-        Ok((Origin::Boot, notice))
-    }
-
-    /// A paused machine whose image has been retired, or why the image is of no use. After an `Err` it is kept.
-    async fn restore(&mut self, is_verified: bool) -> Result<Result<Vm, String>, Error> {
-        let Sandbox {
-            spec,
-            folder,
-            shared,
-            ..
-        } = &*self.sandbox.clone();
-        let spec = shared.platform.machine(folder, spec).await?;
-        let load = async || {
-            let (image, driver) = shared.platform.open_image(&folder.join(RAM))?;
-            // The VMM takes longer to start than the checksums take, and runs nothing until they have been checked.
-            let copy = image.clone();
-            let verified =
-                tokio::task::spawn_blocking(
-                    move || if is_verified { Ok(()) } else { copy.verify() },
-                );
-            let machine = driver.restore(&spec, &image).await;
-            match (
-                verified
-                    .await
-                    .map_err(std::io::Error::other)
-                    .unwrap_or_else(|error| Err(error.into())),
-                machine,
-            ) {
-                (Err(damage), Ok(machine)) => {
-                    machine.kill().await;
-                    Err(damage)
-                }
-                (verified, machine) => verified.and(machine),
             }
-        };
-        // A whole image is given up only if it fails twice on a host that has room.
-        let loaded = match load().await {
-            Err(Load(_)) => shared.capacity.check_disk(MIN_ROOM).map(|()| load())?.await,
-            loaded => loaded,
-        };
-        let machine = match loaded {
-            Err(error @ (Unusable(_) | Load(_))) => return Ok(Err(error.to_string())),
-            loaded => loaded?,
-        };
-        if let Err(error) = async {
-            fault::step("wake.loaded")
-                .map(|()| self.retire_ram())?
-                .await
         }
-        .await
-        {
-            machine.kill().await;
-            return Err(error);
-        }
-        Ok(Ok(Vm::attend(machine)))
+        self.boot(ram).await?;
+        Ok(Launch::Booted { notice })
     }
 
-    /// Nothing may write to the disk before this has returned.
-    pub(super) async fn retire_ram(&mut self) -> Result<(), Error> {
-        let folder = self.sandbox.folder.clone();
-        layout::retire(&folder).map_err(Error::host)?;
-        if let Held::SavedRam { .. } = self.held {
-            self.held = Held::Nothing;
-        }
-        if self.phase.is_provisional() {
-            Ok(())
+    /// Gives a new sandbox the disk and RAM of its shape, which is made first if need be.
+    async fn copy_shape(&mut self, spec: &ShapeSpec) -> Result<(), Error> {
+        let sandbox = self.sandbox.clone();
+        let shared = &sandbox.shared;
+        let room = if spec.has_start_command() {
+            let template = &spec.machine.template_digest;
+            shared.room_for_shape(&sandbox.owner, template).await?
         } else {
-            blocking(move || layout::sync(&folder)).await
+            None
+        };
+        let shape = tokio::select! {
+            shape = shared.shape(spec, &sandbox.folder, room) => shape?,
+            () = sandbox.deleted() => return Err(sandbox.not_found()),
+        };
+        // A start command may have written any amount, and each sandbox gets a copy of that.
+        if spec.has_start_command() {
+            let size = disk_usage::of_disk(&shape.folder);
+            shared.check_disk_quota(&sandbox.owner, size).await?;
         }
-    }
 
-    pub(super) fn keep_machine(&mut self, mut vm: Vm, place: Place) {
-        let sandbox = &self.sandbox;
-        sandbox
-            .status
-            .send_modify(|status| status.vmm_pid = Some(vm.machine.pid()));
-        vm.watch_over(Watch {
-            disk: Some(sandbox.shared.capacity.disk_watch()),
-            patience: None,
-        });
-        vm.tasks
-            .spawn(egress::serve(sandbox.clone(), vm.guest.link.clone()));
-        vm.tasks
-            .spawn(report_stalls(sandbox.clone(), vm.stalled.subscribe()));
-        vm.tasks
-            .spawn(usage::meter(sandbox.clone(), vm.machine.clone()));
-        vm.tasks
-            .spawn(report_kills(sandbox.clone(), vm.guest.clone()));
-        vm.tasks
-            .spawn(abandoned::keep_ending(sandbox.clone(), vm.guest.clone()));
-        vm.tasks.spawn(quota::disk::keep_guest_informed(
-            sandbox.clone(),
-            vm.guest.clone(),
-        ));
-        vm.tasks.spawn(quota::disk::keep_within_limit(
-            sandbox.clone(),
-            vm.machine.clone(),
-        ));
-        let is_emulated = !sandbox.shared.platform.driver().accelerated();
-        let activity = Activity::new(vm.machine.clone(), vm.guest.link.clone(), is_emulated);
-        vm.tasks.spawn(activity.clone().keep_measuring());
-        let (doomed, machine) = (sandbox.clone(), vm.machine.clone());
-        vm.tasks.spawn(async move {
-            doomed.deleted().await;
-            tokio::time::sleep(DELETE_PATIENCE).await;
-            machine.start_kill();
-            "it was deleted".into()
-        });
-        self.held = Held::Machine(Box::new(Running {
-            vm,
-            _place: place,
-            next_check: Instant::now(),
-            was_busy: false,
-            activity,
-            lasting_waste: 0,
-        }));
-    }
-
-    /// Gives the guest its identity, and meanwhile stores that it is running.
-    async fn greet(&mut self, origin: Origin) -> Result<(), Error> {
-        let (sandbox, Held::Machine(running)) = (&self.sandbox, &mut self.held) else {
-            return Ok(());
-        };
-        let (vm, patience) = (&mut running.vm, sandbox.shared.settings.boot_timeout);
-        let greet = async {
-            if origin != Origin::Boot {
-                vm.go_on().await?;
-            }
-            let converse = async |guest: Guest| {
-                if origin != Origin::Restore {
-                    guest.mount(&sandbox.spec).await?;
-                }
-                let environment = match sandbox.spec.image.start {
-                    Some(_) => Some(serde_json::json!(sandbox.environment().await?).to_string()),
-                    None => None,
-                };
-                guest
-                    .configure(|| Identity {
-                        environment: environment.clone(),
-                        ..identity::of(sandbox)
-                    })
-                    .await?;
-                let is_vm = sandbox.shared.platform.driver().is_vm();
-                match if origin == Origin::Boot {
-                    start::run(&guest, &sandbox.spec, is_vm).await
-                } else {
-                    Ok(())
-                } {
-                    // Its files must stay within reach, so that what is wrong can be mended.
-                    Err(Error::Guest(failure)) => {
-                        sandbox.notify(failure.message).await;
-                        Ok(())
-                    }
-                    started => started,
-                }
-            };
-            tokio::select! {
-                greeted = vm.within(patience + start::patience(&sandbox.spec), converse) => greeted,
-                () = sandbox.deleted() => Err(sandbox.gone()),
-            }
-        };
-        let store = async {
-            let folder = sandbox.folder.clone();
-            let _ = tokio::task::spawn_blocking(move || layout::discard_unpublished(&folder)).await;
-            self.phase
-                .commit(
-                    sandbox,
-                    if origin == Origin::Boot {
-                        State::Starting
-                    } else {
-                        State::Awake
-                    }
-                    .name(),
-                )
-                .await
-        };
-        let (greeted, stored) = tokio::join!(greet, store);
-        greeted
-            .and(stored)
-            .and_then(|()| fault::step("wake.greeted"))?;
-        vm.watch_over(Watch {
-            patience: Some(patience),
-            disk: None,
-        });
+        let to = sandbox.folder.clone();
+        host_io(move || {
+            layout::copy_disk(&shape.folder, &to)?;
+            layout::share_ram(&shape.folder, &to)
+        })
+        .await?;
+        if layout::has_ram(&sandbox.folder) {
+            self.hold_saved_ram();
+        }
         Ok(())
     }
 
-    async fn declare_awake(&mut self, status: Status) {
-        self.touch();
-        let Ok(Running { vm, .. }) = self.running() else {
+    /// Restores the saved RAM. If this fails before the image has been retired, the image is kept.
+    async fn restore(&mut self, is_verified: bool, ram: Reservation) -> Result<Restore, Error> {
+        let sandbox = self.sandbox.clone();
+        let shared = &sandbox.shared;
+        let spec = shared
+            .platform
+            .machine_spec(&sandbox.folder, &sandbox.spec)
+            .await?;
+
+        // A whole image is given up only if it fails twice on a host that has room.
+        let mut loaded = load_ram(&sandbox, &spec, is_verified).await;
+        if matches!(loaded, Err(VmmError::Load(_))) {
+            shared.capacity.check_disk(MIN_ROOM_TO_LOAD)?;
+            loaded = load_ram(&sandbox, &spec, is_verified).await;
+        }
+        let machine = match loaded {
+            Ok(machine) => machine,
+            Err(error @ (VmmError::Unusable(_) | VmmError::Load(_))) => {
+                let reason = error.to_string();
+                return Ok(Restore::RamLost { reason, ram });
+            }
+            Err(error) => return Err(error.into()),
+        };
+
+        if let Err(error) = self.retire_loaded_ram().await {
+            machine.kill().await;
+            return Err(error);
+        }
+        self.hold_machine(Vm::new(machine), ram);
+        fault::step("wake.retired")?;
+
+        match self.handshake(Origin::Restore).await {
+            Ok(()) => Ok(Restore::Succeeded),
+            Err(error @ Error::Lost(_)) => self.give_up_restored_machine(error).await,
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn retire_loaded_ram(&mut self) -> Result<(), Error> {
+        fault::step("wake.loaded")?;
+        self.retire_ram().await
+    }
+
+    /// Ends a machine whose RAM has loaded, but whose guest was then lost with `error`.
+    async fn give_up_restored_machine(&mut self, error: Error) -> Result<Restore, Error> {
+        let Some(running) = self.take_machine() else {
+            return Err(error);
+        };
+        let Running { vm, ram, .. } = *running;
+        vm.kill(&error.to_string()).await;
+        let reason = format!("the sandbox did not come back from its saved RAM: {error}");
+        Ok(Restore::RamLost { reason, ram })
+    }
+
+    async fn boot(&mut self, ram: Reservation) -> Result<(), Error> {
+        self.retire_ram().await?;
+        let sandbox = self.sandbox.clone();
+        let platform = &sandbox.shared.platform;
+        let spec = platform
+            .machine_spec(&sandbox.folder, &sandbox.spec)
+            .await?;
+        let driver = platform.driver_for_boot(spec.cpus)?;
+        tracing::debug!(driver = driver.name(), "booting");
+        let machine = driver.start(&spec).await?;
+        self.hold_machine(Vm::new(machine), ram);
+        self.handshake(Origin::Boot).await.map_err(boot_error)
+    }
+
+    /// Sets the guest up, and meanwhile stores that the sandbox is running.
+    async fn handshake(&mut self, origin: Origin) -> Result<(), Error> {
+        let Resources::Machine(running) = &mut self.resources else {
+            return Ok(());
+        };
+        let vm = &mut running.vm;
+        let sandbox: &Sandbox = &self.sandbox;
+        let (set_up, stored) = tokio::join!(
+            set_up_machine(vm, sandbox, origin),
+            store_running(&mut self.phase, sandbox, origin),
+        );
+        set_up?;
+        stored?;
+        fault::step("wake.greeted")?;
+        vm.watch_liveness(sandbox.shared.settings.boot_timeout);
+        Ok(())
+    }
+
+    /// Opens the guest to callers.
+    async fn publish_awake(&mut self, mut status: Status) {
+        self.restart_idle_timer();
+        let Ok(running) = self.running() else {
             return;
         };
-        let stalled = vm.stalled.subscribe();
-        let status = Status {
-            vmm_pid: Some(vm.machine.pid()),
-            guest: Some(vm.guest.clone()),
-            ..status
-        };
+        let stalled = running.vm.stalled.subscribe();
+        status.vmm_pid = Some(running.vm.machine.pid());
+        status.guest = Some(running.vm.guest.clone());
         self.publish(status).await;
-        // A stall may have begun or ended while that was being stored.
+
+        // A stall may have begun or ended while the status was being stored.
         self.sandbox
             .status
             .send_modify(|status| status.stalled = *stalled.borrow());
     }
 
-    /// Leaves it as a failed wake must, and passes the error on.
-    async fn stay_down(&mut self, error: Error) -> Error {
+    /// Cleans up after a wake that has failed, and returns the error that the caller should get.
+    async fn undo_wake(&mut self, error: Error) -> Error {
         // With no room for its log, a VMM cannot even say why it has not started.
         let error = match error {
-            Error::Host(_) if self.sandbox.shared.capacity.is_full() => Error::Stalled,
+            Error::Host(_) if self.sandbox.shared.capacity.is_disk_full() => Error::Stalled,
             error => error,
         };
-        match (&self.held, &error) {
-            (Held::SavedRam { .. }, _) if !self.phase.is_provisional() => {
-                self.sandbox.announce(Status::new(State::Asleep)).await;
-            }
-            (_, Error::Boot(why)) => self.fail(why).await,
-            _ => self.fail(&error.to_string()).await,
+
+        if self.has_saved_ram() && !self.phase.is_provisional() {
+            self.sandbox.announce(Status::new(State::Asleep)).await;
+        } else if let Error::Boot(reason) = &error {
+            self.fail(reason).await;
+        } else {
+            self.fail(&error.to_string()).await;
         }
+
         if self.phase.is_provisional() {
-            self.held = Held::Nothing;
-            let _ = layout::uproot(&self.sandbox.folder); // The next start tries again.
+            self.resources = Resources::Nothing;
+            if let Err(error) = layout::reset(&self.sandbox.folder) {
+                tracing::warn!(%error, "files of a failed first run stay until the next start");
+            }
         }
         error
     }
 }
 
-async fn report_stalls(sandbox: Arc<Sandbox>, mut watch: watch::Receiver<bool>) -> String {
-    while watch.changed().await.is_ok() {
-        let stalled = *watch.borrow_and_update();
-        if sandbox
-            .status
-            .send_if_modified(|status| std::mem::replace(&mut status.stalled, stalled) != stalled)
-            && stalled
-        {
-            sandbox.shared.metrics.trouble("stalled");
-            sandbox.notify(Error::Stalled.to_string()).await;
-        }
+fn check_can_wake(sandbox: &Sandbox) -> Result<(), Error> {
+    let has_vm_disk = || layout::has_disk(&sandbox.folder) && !layout::is_native(&sandbox.folder);
+    if !sandbox.shared.has_vms() && has_vm_disk() {
+        return Err(Error::Conflict(VmmError::VmDisk.to_string()));
     }
-    std::future::pending().await
+    if sandbox.shared.capacity.is_disk_full() {
+        return Err(Error::Stalled);
+    }
+    Ok(())
 }
 
-async fn report_kills(sandbox: Arc<Sandbox>, guest: Guest) -> String {
-    // Asking sooner would make the wake wait for this request too.
-    let _ = sandbox
-        .status
-        .subscribe()
-        .wait_for(|status| status.guest.is_some())
-        .await;
-    let sandbox = &sandbox;
-    let report = |kill: Kill| async move {
-        let name = kill.name.map(|name| {
-            name.chars()
-                .filter(|letter| !letter.is_control())
-                .take(32)
-                .collect::<String>()
-        });
-        let victim = name.map_or("its largest process".into(), |name| format!("`{name}`"));
-        let ram_mib = sandbox.spec.ram_mib;
-        sandbox.shared.metrics.trouble("out_of_memory");
-        sandbox
-            .notify(format!(
-                "the sandbox ran out of memory (it has {ram_mib} MiB), so {victim} was killed"
-            ))
-            .await;
-        tokio::time::sleep(BETWEEN_KILL_NOTICES).await;
+async fn reserve_ram(sandbox: &Sandbox) -> Result<Reservation, Error> {
+    let shared = &sandbox.shared;
+    let ram_mib = sandbox.spec.ram_mib;
+    // Nothing is evicted for a spare.
+    if sandbox.spec.spare {
+        return shared
+            .capacity
+            .try_reserve_ram(ram_mib)
+            .ok_or(Error::NoRoom);
+    }
+    let reserved = shared.reserve_ram(ram_mib).await;
+    if reserved.is_err() {
+        shared.metrics.count(Trouble::NoRoom);
+    }
+    reserved
+}
+
+/// Loads the sandbox's saved RAM into a paused machine.
+async fn load_ram(
+    sandbox: &Sandbox,
+    spec: &MachineSpec,
+    is_verified: bool,
+) -> Result<Machine, VmmError> {
+    let (image, driver) = sandbox
+        .shared
+        .platform
+        .open_image(&sandbox.folder.join(RAM))?;
+
+    // The checksums are verified while the VMM starts, which takes longer. The guest does not run
+    // until both are done.
+    let to_verify = image.clone();
+    let verification = tokio::task::spawn_blocking(move || {
+        if is_verified {
+            Ok(())
+        } else {
+            to_verify.verify()
+        }
+    });
+    let restored = driver.restore(spec, &image).await;
+    let damage = match verification.await {
+        Ok(Ok(())) => return restored,
+        Ok(Err(damage)) => damage,
+        Err(panic) => VmmError::Io(io::Error::other(panic)),
     };
-    let _ = guest.watch_kills(report).await; // A guest that is lost is reported by others.
-    std::future::pending().await
+    if let Ok(machine) = restored {
+        machine.kill().await;
+    }
+    Err(damage)
+}
+
+/// Tells the owner that the sandbox's processes are gone, and returns that notice.
+async fn report_lost_ram(sandbox: &Sandbox, reason: &str) -> String {
+    let notice = format!(
+        "{reason}, so it boots from its disk: its files are whole, and its processes have ended"
+    );
+    sandbox.shared.metrics.count(Trouble::RamLost);
+    sandbox.notify(notice.clone()).await;
+    notice
+}
+
+/// Lets the machine run and sets its guest up, unless that takes too long or a delete comes.
+async fn set_up_machine(vm: &mut Vm, sandbox: &Sandbox, origin: Origin) -> Result<(), Error> {
+    if origin != Origin::Boot {
+        vm.resume().await?;
+    }
+    let timeout = sandbox.shared.settings.boot_timeout + start::extra_boot_time(&sandbox.spec);
+    let set_up = |guest: Guest| set_up_guest(guest, sandbox, origin);
+    tokio::select! {
+        result = vm.run_with_timeout(timeout, set_up) => result,
+        () = sandbox.deleted() => Err(sandbox.not_found()),
+    }
+}
+
+/// Mounts the guest's disks, gives it its identity, and after a boot runs its start command.
+async fn set_up_guest(guest: Guest, sandbox: &Sandbox, origin: Origin) -> Result<(), Error> {
+    let spec = &sandbox.spec;
+    if origin != Origin::Restore {
+        guest.mount(spec).await?;
+    }
+
+    // The programs that a template starts were started without the sandbox's own variables.
+    let mut environment = None;
+    if spec.image.start.is_some() {
+        let variables = sandbox.environment().await?;
+        environment = Some(dormouse_base::canonical_json(&variables));
+    }
+    let make_identity = || Identity {
+        environment: environment.clone(),
+        ..sandbox.identity()
+    };
+    guest.configure(make_identity).await?;
+
+    if origin != Origin::Boot {
+        return Ok(());
+    }
+    match start::run(&guest, spec, sandbox.shared.has_vms()).await {
+        // The sandbox's files must stay within reach, so that what is wrong can be mended.
+        Err(Error::Guest(failure)) => {
+            sandbox.notify(failure.message).await;
+            Ok(())
+        }
+        result => result,
+    }
+}
+
+async fn store_running(
+    phase: &mut StoredPhase,
+    sandbox: &Sandbox,
+    origin: Origin,
+) -> Result<(), Error> {
+    discard_unpublished_ram(sandbox).await;
+    let state = match origin {
+        Origin::Boot => State::Starting,
+        Origin::Restore | Origin::Adoption => State::Awake,
+    };
+    phase.commit(sandbox, Phase::In(state)).await
+}
+
+fn boot_error(error: Error) -> Error {
+    Error::Boot(error.to_string())
+}
+
+fn join_notices(first: Option<String>, second: Option<String>) -> Option<String> {
+    match (first, second) {
+        (Some(first), Some(second)) => Some(format!("{first}; {second}")),
+        (first, second) => first.or(second),
+    }
 }

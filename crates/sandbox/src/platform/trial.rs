@@ -1,40 +1,45 @@
-//! The trial of a driver: a real guest, with two CPUs and a disk, must boot, sleep, wake and fork with its RAM and its
-//! disk intact.
+//! The trial of a driver: a real guest, with two CPUs and a disk, must boot, sleep, wake and fork
+//! with its RAM and its disk intact.
 
 use std::time::Duration;
 
 use dormouse_vmm::{Afterwards, Drive, Driver, Image, MachineSpec};
 
+use crate::error::{Error, host_io};
 use crate::layout::{self, DISK, RAM};
 use crate::scratch::{Scratch, ScratchFolder};
 use crate::vm::Vm;
-use crate::{Error, blocking};
 
 const DISK_BYTES: u64 = 1 << 20;
 
+// The indexes of the trial's machines and their folders. Each is restored from the one before.
+const BOOTED: usize = 0;
+const WOKEN: usize = 1;
+const FORKED: usize = 2;
+
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Finding {
+pub enum Verdict {
     Works,
-    NoBoot(String),
-    NoSnapshots(String),
+    CannotBoot(String),
+    CannotSnapshot(String),
 }
 
 struct Trial<'a> {
     driver: &'a dyn Driver,
     spec: MachineSpec,
-    patience: Duration,
-    /// The machine that boots, the one that is woken from it, and that one's fork. Each has the folder of its index.
+    timeout: Duration,
     machines: Vec<Vm>,
     folders: [ScratchFolder; 3],
 }
 
-/// `patience` is for each answer of the guest's.
+/// Tries `driver`, and waits up to `timeout` for each answer of the guest. A full disk is an
+/// error rather than a verdict, since the driver is not to blame for it.
 pub async fn run(
     driver: &dyn Driver,
     spec: &MachineSpec,
     scratch: &Scratch,
-    patience: Duration,
-) -> Result<Finding, Error> {
+    timeout: Duration,
+) -> Result<Verdict, Error> {
     let drives = vec![Drive {
         file: DISK.into(),
         writable: true,
@@ -46,34 +51,35 @@ pub async fn run(
             drives,
             ..spec.clone()
         },
-        patience,
+        timeout,
         machines: Vec::new(),
         folders: [scratch.folder()?, scratch.folder()?, scratch.folder()?],
     };
-    let finding = match trial.boot().await {
-        Ok(checksum) => match trial.sleep_and_fork(checksum).await {
-            Ok(()) => Ok(Finding::Works),
-            Err(error) => blame_driver(error).map(Finding::NoSnapshots),
-        },
-        Err(error) => blame_driver(error).map(Finding::NoBoot),
-    };
+    let verdict = trial.judge().await;
+
     for vm in trial.machines {
         vm.kill("the trial is over").await;
     }
     for folder in trial.folders {
         folder.remove().await;
     }
-    finding
-}
-
-fn blame_driver(error: Error) -> Result<String, Error> {
-    match error {
-        Error::DiskFull => Err(error),
-        _ => Ok(error.to_string()),
-    }
+    verdict
 }
 
 impl Trial<'_> {
+    async fn judge(&mut self) -> Result<Verdict, Error> {
+        let checksum = match self.boot().await {
+            Ok(checksum) => checksum,
+            Err(Error::DiskFull) => return Err(Error::DiskFull),
+            Err(error) => return Ok(Verdict::CannotBoot(error.to_string())),
+        };
+        match self.sleep_and_fork(checksum).await {
+            Ok(()) => Ok(Verdict::Works),
+            Err(Error::DiskFull) => Err(Error::DiskFull),
+            Err(error) => Ok(Verdict::CannotSnapshot(error.to_string())),
+        }
+    }
+
     fn spec_of(&self, index: usize) -> MachineSpec {
         MachineSpec {
             folder: self.folders[index].to_path_buf(),
@@ -81,54 +87,58 @@ impl Trial<'_> {
         }
     }
 
-    /// Returns the guest's checksum.
+    /// Boots the first machine, and returns the checksum of its test data.
     async fn boot(&mut self) -> Result<u64, Error> {
-        let disk = self.folders[0].join(DISK);
-        blocking(|| fs_err::File::create(disk)?.set_len(DISK_BYTES)).await?;
-        self.machines
-            .push(Vm::attend(self.driver.start(&self.spec_of(0)).await?));
-        self.stir(0, 1).await
+        let disk = self.folders[BOOTED].join(DISK);
+        host_io(|| fs_err::File::create(disk)?.set_len(DISK_BYTES)).await?;
+
+        let spec = self.spec_of(BOOTED);
+        let machine = self.driver.start(&spec).await?;
+        self.machines.push(Vm::new(machine));
+        self.mix_test_data(BOOTED, 1).await
     }
 
     async fn sleep_and_fork(&mut self, checksum: u64) -> Result<(), Error> {
-        self.copy(0).await?;
-        self.check(1, checksum, "a sleep").await?;
+        self.copy_to_next(BOOTED).await?;
+        self.check(WOKEN, checksum, "a sleep").await?;
 
-        let checksum = self.stir(1, 2).await?;
-        self.copy(1).await?;
-        self.check(1, checksum, "a fork, in the parent").await?;
-        self.check(2, checksum, "a fork, in the child").await
+        let checksum = self.mix_test_data(WOKEN, 2).await?;
+        self.copy_to_next(WOKEN).await?;
+        self.check(WOKEN, checksum, "a fork, in the parent").await?;
+        self.check(FORKED, checksum, "a fork, in the child").await
     }
 
-    async fn stir(&mut self, index: usize, number: u64) -> Result<u64, Error> {
+    async fn mix_test_data(&mut self, index: usize, number: u64) -> Result<u64, Error> {
         self.machines[index]
-            .within(self.patience, async |guest| guest.stir(number).await)
+            .run_with_timeout(self.timeout, async |guest| {
+                guest.mix_test_data(number).await
+            })
             .await
     }
 
-    /// Saves a machine and restores it as the next. Both are then paused.
-    async fn copy(&mut self, index: usize) -> Result<(), Error> {
+    /// Saves a machine, and restores it as the next one. Both are then paused.
+    async fn copy_to_next(&mut self, index: usize) -> Result<(), Error> {
         let from = self.folders[index].to_path_buf();
         let to = self.folders[index + 1].to_path_buf();
         let unsealed = self.machines[index]
             .save(&from.join(RAM), Afterwards::GoesOn)
             .await?;
-        let image: Image = blocking(move || {
+        let image: Image = host_io(move || {
             layout::copy_disk(&from, &to)?;
             unsealed.seal()
         })
         .await?;
-        self.machines.push(Vm::attend(
-            self.driver
-                .restore(&self.spec_of(index + 1), &image)
-                .await?,
-        ));
+
+        let spec = self.spec_of(index + 1);
+        let machine = self.driver.restore(&spec, &image).await?;
+        self.machines.push(Vm::new(machine));
         Ok(())
     }
 
+    /// Resumes a machine, and checks that its test data has the `expected` checksum.
     async fn check(&mut self, index: usize, expected: u64, after: &str) -> Result<(), Error> {
-        self.machines[index].go_on().await?;
-        if self.stir(index, 0).await? != expected {
+        self.machines[index].resume().await?;
+        if self.mix_test_data(index, 0).await? != expected {
             return Err(Error::Lost(format!(
                 "the guest's RAM or disk had changed after {after}"
             )));

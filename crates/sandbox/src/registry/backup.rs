@@ -1,94 +1,197 @@
-//! Copies of sandboxes and snapshots that stay still while a backup reads them.
+//! Gives a backup files that stay still while it reads them.
+//!
+//! The disks of many sandboxes are fixed as of one instant, without being copied all at once:
+//!
+//! 1. The gate closes. No sandbox's task begins another step, so no turn starts.
+//! 2. Each sandbox that has a chat or a memory reports a standstill. One at work freezes first.
+//! 3. The backup takes its snapshot of the database and of the memories.
+//! 4. The backup claims the disks of those sandboxes, and the gate opens.
+//!
+//! A frozen sandbox then copies its disk and goes on. Any other does so only if it is used before
+//! the backup has read its disk. So a disk never shows a turn, or a change of its memory, that the
+//! backup's records lack.
 
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
+use dormouse_base::{SandboxId, SnapshotId};
 use dormouse_store::SandboxRow;
 use fs_err as fs;
+use futures_util::future::join_all;
 
-use crate::owner::phase;
-use crate::{Claim, Error, Sandboxes, ScratchFolder, Spec, blocking, layout};
-
-/// For files that never change. Those that `to` has already, and those that go meanwhile, are passed over.
-fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
-    fs::create_dir_all(to)?;
-    for entry in fs::read_dir(from)? {
-        let (entry, is_missing) = (entry?, |error: &io::Error| {
-            error.kind() == io::ErrorKind::NotFound
-        });
-        let (from, to) = (entry.path(), to.join(entry.file_name()));
-        let linked = match entry.file_name().as_encoded_bytes() {
-            [b'.', ..] => Ok(()), // It is being written.
-            _ if from.is_dir() => link_tree(&from, &to),
-            _ if to.exists() => Ok(()),
-            _ => dormouse_image::link_or_copy(&from, &to),
-        };
-        linked.or_else(|error| {
-            if is_missing(&error) {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })?;
-    }
-    Ok(())
-}
+use super::Sandboxes;
+use crate::error::{Error, host_io};
+use crate::layout;
+use crate::plan::Request;
+use crate::sandbox::{Claim, Gate, Sandbox, Shared};
+use crate::scratch::ScratchFolder;
+use crate::spec::Spec;
+use crate::status::Phase;
 
 /// What a backup must hold of a sandbox.
 pub enum Disks {
-    /// It has never run, so it has only its read-only disks, which are in this folder.
+    /// The sandbox has never run, so it has only its read-only disks, which are in this folder.
     ReadOnly(ScratchFolder),
     All(Claim),
 }
 
+/// Keeps the gate closed for as long as it exists.
+pub struct Standstill {
+    shared: Arc<Shared>,
+}
+
+impl Standstill {
+    /// Claims the disks, and opens the gate. Call this after the snapshot of the database.
+    pub async fn claim_disks(self) -> Result<HashMap<SandboxId, Claim>, Error> {
+        // A sandbox that has got its first chat since the gate closed has begun no turn, since
+        // that takes a step.
+        let mut claims = HashMap::new();
+        for sandbox in sandboxes_to_stop(&self.shared).await? {
+            claims.insert(sandbox.id.clone(), Claim::new(sandbox));
+        }
+        Ok(claims)
+    }
+}
+
+impl Drop for Standstill {
+    fn drop(&mut self) {
+        self.shared.gate.send_replace(Gate::Open);
+    }
+}
+
 impl Sandboxes {
-    /// On the home's disk. The next start removes it, if nothing else has.
-    pub fn scratch(&self) -> Result<ScratchFolder, Error> {
-        self.shared.scratch.folder()
+    /// Waits for the steps that are under way in the sandboxes that a backup must stop. This
+    /// holds no other caller up.
+    pub async fn wait_for_steps(&self) -> Result<(), Error> {
+        let sandboxes = sandboxes_to_stop(&self.shared).await?;
+        join_all(
+            sandboxes
+                .iter()
+                .map(|sandbox| sandbox.request(Request::Wait)),
+        )
+        .await;
+        Ok(())
+    }
+
+    /// Closes the gate, and returns once no turn can make progress in any sandbox.
+    ///
+    /// That may take as long as a boot, and every caller waits meanwhile, so give it a timeout.
+    /// Only one backup may call this at a time.
+    pub async fn stand_still(&self) -> Result<Standstill, Error> {
+        let shared = &self.shared;
+        shared.gate.send_replace(Gate::Closed);
+        let standstill = Standstill {
+            shared: shared.clone(),
+        };
+
+        let sandboxes = sandboxes_to_stop(shared).await?;
+        let with_turns = shared.store.sandboxes_with_work().await?;
+        let with_turns: HashSet<_> = with_turns.into_iter().collect();
+        let mut wanted = HashMap::new();
+        for sandbox in &sandboxes {
+            wanted.insert(sandbox.id.clone(), with_turns.contains(&sandbox.id));
+        }
+        shared.gate.send_replace(Gate::Holding(Arc::new(wanted)));
+
+        for sandbox in sandboxes {
+            wait_for_standstill(&sandbox).await?;
+        }
+        Ok(standstill)
     }
 
     /// Links the files of the home's folder `name` into the same place under `to`.
     pub async fn hold_folder(&self, name: &str, to: &Path) -> Result<(), Error> {
-        let (from, to) = (self.shared.settings.home.join(name), to.join(name));
-        blocking(move || layout::unless_missing(link_tree(&from, &to))).await
+        let from = self.shared.settings.home.join(name);
+        let to = to.join(name);
+        host_io(move || layout::ignore_missing(link_tree(&from, &to))).await
     }
 
-    /// `None` if it has been deleted.
-    pub async fn copy_snapshot(&self, id: &str) -> Result<Option<ScratchFolder>, Error> {
-        let (_keep, from, copy) = (
-            self.snapshots.read().await,
-            self.snapshot_folder(id),
-            self.scratch()?,
-        );
+    /// Links a snapshot's files into a scratch folder. Returns `None` if it has been deleted.
+    pub async fn copy_snapshot(&self, id: &SnapshotId) -> Result<Option<ScratchFolder>, Error> {
+        let _reading = self.snapshot_lock.read().await;
+        let from = self.shared.settings.snapshot_folder(id);
+        if !from.exists() {
+            return Ok(None);
+        }
+        let copy = self.scratch()?;
         let to = copy.to_path_buf();
-        Ok(
-            blocking(move || from.exists().then(|| link_tree(&from, &to)).transpose())
-                .await?
-                .map(|()| copy),
-        )
+        host_io(move || link_tree(&from, &to)).await?;
+        Ok(Some(copy))
     }
 
-    /// The disks of the sandbox that `row` describes, in a copy of the database. `claim` is the one from that copy's
-    /// instant, if there is any; otherwise the disk is taken as it is now.
+    /// The disks of the sandbox that `row` describes, in a copy of the database. `claim` is the
+    /// one from that copy's instant, if there is one. Otherwise the disk is taken as it is now.
     pub fn disks_for_backup(
         &self,
         row: &SandboxRow<Spec>,
         claim: Option<Claim>,
     ) -> Result<Disks, Error> {
-        if row.spec.throwaway || [phase::CREATING, phase::DELETING].contains(&&*row.phase) {
+        let phase = Phase::parse(&row.phase);
+        if row.spec.throwaway || matches!(phase, Phase::Creating | Phase::Deleting) {
             return Err(Error::NotFound(row.id.to_string()));
         }
-        if row.phase != phase::NEW {
-            return Ok(Disks::All(
-                claim.map_or_else(|| self.get(&row.id).map(Claim::new), Ok)?,
-            ));
+        if phase == Phase::New {
+            return Ok(Disks::ReadOnly(self.link_read_only_disks_of(row)?));
         }
+        match claim {
+            Some(claim) => Ok(Disks::All(claim)),
+            None => Ok(Disks::All(Claim::new(self.get(&row.id)?))),
+        }
+    }
+
+    fn link_read_only_disks_of(&self, row: &SandboxRow<Spec>) -> Result<ScratchFolder, Error> {
         let sandbox = self.get(&row.id)?;
         let links = self.scratch()?;
-        match layout::share_disks(&row.spec, &sandbox.folder, &links) {
-            Ok(()) => Ok(Disks::ReadOnly(links)),
-            Err(_) if *sandbox.doomed.borrow() => Err(sandbox.gone()),
+        match layout::share_read_only_disks(&row.spec, &sandbox.folder, &links) {
+            Ok(()) => Ok(links),
+            Err(_) if sandbox.is_being_deleted() => Err(sandbox.not_found()),
             Err(error) => Err(Error::host(error)),
         }
     }
+}
+
+/// The sandboxes whose disks must agree with a backup's other records.
+async fn sandboxes_to_stop(shared: &Shared) -> Result<Vec<Arc<Sandbox>>, Error> {
+    let with_chats = shared.store.sandboxes_with_chats().await?;
+    let with_chats: HashSet<_> = with_chats.into_iter().collect();
+    let mut sandboxes = shared.all_sandboxes();
+    sandboxes.retain(|sandbox| sandbox.spec.memory.is_some() || with_chats.contains(&sandbox.id));
+    sandboxes.retain(|sandbox| !sandbox.spec.throwaway && !sandbox.spec.spare);
+    Ok(sandboxes)
+}
+
+/// Waits for a sandbox's task to report from the gate.
+async fn wait_for_standstill(sandbox: &Sandbox) -> Result<(), Error> {
+    let mut reports = sandbox.standstill.subscribe();
+    tokio::select! {
+        biased;
+        () = sandbox.deleted() => Ok(()),
+        () = sandbox.stalled() => Err(Error::Stalled),
+        Ok(report) = reports.wait_for(Option::is_some) => report.clone().unwrap_or(Ok(())),
+    }
+}
+
+/// Links a tree of files that never change. It skips those that `to` has already, and those that
+/// are removed meanwhile.
+fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
+    fs::create_dir_all(to)?;
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let name = entry.file_name();
+        // A name that starts with a dot is that of a file which is being written.
+        if name.as_encoded_bytes().starts_with(b".") {
+            continue;
+        }
+
+        let source = entry.path();
+        let target = to.join(name);
+        if source.is_dir() {
+            layout::ignore_missing(link_tree(&source, &target))?;
+        } else if !target.exists() {
+            layout::ignore_missing(dormouse_image::link_or_copy(&source, &target))?;
+        }
+    }
+    Ok(())
 }

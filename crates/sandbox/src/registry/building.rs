@@ -1,61 +1,55 @@
 //! What a template's build needs of sandboxes.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use dormouse_base::UserId;
+
+use super::Sandboxes;
+use crate::error::{Error, host_io};
 use crate::layout::{self, DISK};
-use crate::shapes::About;
-use crate::{Error, Sandbox, Sandboxes, Spec, blocking};
+use crate::sandbox::{Sandbox, ShapeSpec};
+use crate::spec::Spec;
 
 impl Sandboxes {
-    /// A running throwaway whose template is the disk at `root`. It boots, since a snapshot would never be used again.
+    /// Makes a running throwaway whose template is the disk at `root`. It boots, since a shape of
+    /// that template would never be used again.
     pub async fn create_for_layer(
         &self,
-        owner: &str,
-        spec: Spec,
+        owner: &UserId,
+        mut spec: Spec,
         root: PathBuf,
     ) -> Result<Arc<Sandbox>, Error> {
-        let is_vm = self.shared.platform.driver().is_vm();
-        let fill = move |spec: &Spec, to: &Path| {
-            layout::link_disks(spec, to, |_, _| root.clone())?;
+        spec.throwaway = true;
+        spec.for_layer = true;
+        let is_vm = self.has_vms();
+        let fill = move |spec: &Spec, to: &Path| -> io::Result<()> {
+            layout::link_read_only_disks(spec, to, |_| root.clone())?;
             dormouse_image::blank_disk(&to.join(DISK), spec.disk_mib << 20)
-                .map_err(std::io::Error::other)?;
-            if is_vm {
-                Ok(())
-            } else {
-                layout::mark_native(to)
+                .map_err(io::Error::other)?;
+            if !is_vm {
+                layout::mark_native(to)?;
             }
+            Ok(())
         };
-        self.create_awake_with(
-            owner,
-            None,
-            Spec {
-                throwaway: true,
-                for_layer: true,
-                ..spec
-            },
-            fill,
-        )
-        .await
+        self.create_awake_with(owner, None, spec, fill).await
     }
 
-    /// Boots it, runs its start command and takes the snapshot that its sandboxes will start from. That may
-    /// take `room` bytes at most.
+    /// Boots a template, runs its start command, and takes the snapshot that its sandboxes will
+    /// start from. The snapshot may take at most `room` bytes.
     pub async fn prepare(&self, spec: &Spec, room: Option<u64>) -> Result<(), Error> {
         self.check(spec)?;
-        let _place = self.shared.make_room(spec.ram_mib).await?;
-        let (folder, link) = (self.scratch()?, self.link_disks());
-        let (linked, to) = (spec.clone(), folder.to_path_buf());
-        blocking(move || link(&linked, &to)).await?;
-        self.shared
-            .shape(&About::of(&self.shared, spec).await?, &folder, room)
-            .await
-            .map(drop)
-    }
+        let _ram = self.shared.reserve_ram(spec.ram_mib).await?;
 
-    /// Refuses to let the owner take `bytes` more of the host's disk.
-    pub async fn check_room(&self, owner: &str, bytes: u64) -> Result<(), Error> {
-        self.shared.capacity.check_disk(0)?;
-        self.shared.check_disk_quota(owner, bytes).await
+        let disks = self.scratch()?;
+        let link_disks = self.disk_linker();
+        let owned_spec = spec.clone();
+        let to = disks.to_path_buf();
+        host_io(move || link_disks(&owned_spec, &to)).await?;
+
+        let shape = ShapeSpec::of(&self.shared, spec).await?;
+        self.shared.shape(&shape, &disks, room).await?;
+        Ok(())
     }
 }

@@ -1,48 +1,67 @@
-//! Sandboxes that are made ahead of need and kept asleep, with some slow work already done in them.
+//! Spares: sandboxes that are made ahead of need and kept asleep, with some slow work done in them.
 //!
-//! Unlike a shape, a spare is used once. So its programs share no random state or ids with another sandbox's, and it
-//! can have its owner's placeholders and its own id from the start. Until it is used it is a folder with no row.
+//! Unlike a shape, a spare is used once. So its programs share no random state or ids with another
+//! sandbox's, and it can have its owner's placeholders and its own id from the start. Until it is
+//! used, it is a folder with no row.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use dormouse_base::UserId;
+use dormouse_base::{SandboxId, UserId, canonical_json};
 use fs_err as fs;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::layout::{self, RAM};
-use crate::quota::ledger::bytes_in;
-use crate::registry::{self, Shared};
-use crate::{Error, Lease, Sandbox, Sandboxes, Spec, State};
+use super::Sandboxes;
+use super::create::new_row;
+use crate::disk_usage;
+use crate::error::Error;
+use crate::layout::{self, RAM, UNTOUCHED};
+use crate::plan::Request;
+use crate::sandbox::{Lease, Sandbox, Shared};
+use crate::scratch::ScratchFolder;
+use crate::spec::Spec;
+use crate::status::{Phase, State};
 
-const ABOUT: &str = "spare.json";
-/// In the saved RAM of a sandbox that was made from a spare, so that it goes at the first wake.
-const UNTOUCHED: &str = "untouched";
-/// How many purposes have spares. The oldest go first.
+/// The file in a spare's folder that holds its [`Record`].
+const RECORD_FILE: &str = "spare.json";
+/// How many purposes have spares. The oldest spares go first.
 const MAX_PURPOSES: usize = 16;
-/// Spares are made one at a time, so one that keeps failing would otherwise hold up everyone's.
-const RETRY_AFTER: Duration = Duration::from_secs(600);
-/// A guest is quiet once its VMM takes less than a tenth of a CPU for this long.
-const QUIET_FOR: Duration = Duration::from_millis(500);
-const QUIET_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a spare that has failed is not tried again. Spares are made one at a time, so one that
+/// keeps failing would otherwise hold up everyone's.
+const RETRY_DELAY: Duration = Duration::from_secs(600);
 
 /// What a spare is wanted for.
 pub struct Order {
     pub owner: UserId,
     /// A new spare replaces those of the same owner and purpose that differ from it.
     pub purpose: String,
-    /// Its labels, metadata and memory play no part, and may differ between spare and sandbox.
+    /// The spec's labels, metadata and memory play no part, and may differ between the spare and
+    /// the sandbox that is made from it.
     pub spec: Spec,
-    /// Names the work that is done in it, and all that this depends on beside the spec.
+    /// Names the work that is done in the spare, and all that this depends on beside the spec.
     pub work: String,
 }
 
+impl Order {
+    /// The order's spec without the parts that a spare does not depend on.
+    fn machine_spec(&self) -> Spec {
+        Spec {
+            labels: BTreeMap::new(),
+            metadata: BTreeMap::new(),
+            memory: None,
+            ..self.spec.clone()
+        }
+    }
+}
+
+/// What is stored about a spare, in place of a row.
 #[derive(Serialize, Deserialize)]
-struct About {
-    id: String,
+struct Record {
+    id: SandboxId,
     machine_id: Option<String>,
     owner: UserId,
     purpose: String,
@@ -54,102 +73,49 @@ struct About {
 
 struct Spare {
     folder: PathBuf,
-    about: About,
+    record: Record,
 }
 
-impl Order {
-    fn machine(&self) -> Spec {
-        Spec {
-            labels: Default::default(),
-            metadata: Default::default(),
-            memory: None,
-            ..self.spec.clone()
+/// All spares, the newest first. One whose record cannot be read is removed.
+fn list(shared: &Shared) -> Vec<Spare> {
+    let Ok(entries) = fs::read_dir(shared.settings.spares_folder()) else {
+        return Vec::new();
+    };
+    let mut spares = Vec::new();
+    for entry in entries.flatten() {
+        let folder = entry.path();
+        let json = fs::read(folder.join(RECORD_FILE)).unwrap_or_default();
+        match serde_json::from_slice(&json) {
+            Ok(record) => spares.push(Spare { folder, record }),
+            Err(_) => remove(shared, &folder),
         }
     }
+    spares.sort_by_key(|spare| Reverse(spare.record.made));
+    spares
 }
 
-impl Shared {
-    fn spares_folder(&self) -> PathBuf {
-        self.settings.home.join("spares")
-    }
+fn remove(shared: &Shared, folder: &Path) {
+    // This fails if a new sandbox has just taken the spare.
+    let _ = shared.scratch.take(folder);
+}
 
-    /// The newest first. One that cannot be read is removed.
-    fn spares(&self) -> Vec<Spare> {
-        let mut all = Vec::new();
-        for entry in fs::read_dir(self.spares_folder())
-            .into_iter()
-            .flatten()
-            .flatten()
-        {
-            let folder = entry.path();
-            let text = fs::read(folder.join(ABOUT)).unwrap_or_default();
-            match serde_json::from_slice(&text) {
-                Ok(about) => all.push(Spare { folder, about }),
-                Err(_) => self.remove_spare(&folder),
-            }
-        }
-        all.sort_by_key(|spare| std::cmp::Reverse(spare.about.made));
-        all
-    }
+pub fn count(shared: &Shared) -> usize {
+    list(shared).len()
+}
 
-    fn remove_spare(&self, folder: &Path) {
-        let _ = self.scratch.take(folder); // A new sandbox may have just taken it.
-    }
-
-    /// Removes those that are older than `age`, or past the limit. Returns how many.
-    pub(crate) fn sweep_spares(&self, age: Duration) -> usize {
-        let mut removed = 0;
-        for (rank, spare) in self.spares().into_iter().enumerate() {
-            let is_old = spare
-                .about
-                .made
-                .elapsed()
-                .is_ok_and(|elapsed| elapsed >= age);
-            if is_old || rank >= MAX_PURPOSES * self.settings.spares {
-                self.remove_spare(&spare.folder);
-                removed += 1;
-            }
-        }
-        removed
-    }
-
-    pub(crate) fn count_spares(&self) -> usize {
-        self.spares().len()
-    }
-
-    /// Gives up the one that is being made, if any, so that a sandbox can have its RAM.
-    pub(crate) async fn shed_spare(&self) -> bool {
-        match self
-            .everyone()
-            .into_iter()
-            .find(|sandbox| sandbox.spec.spare)
-        {
-            Some(spare) => spare.discard().await.is_ok(),
-            None => false,
+/// Removes the spares that are older than saved RAM may be, or past the limit. Returns how many.
+pub fn sweep(shared: &Shared) -> usize {
+    let max_age = shared.settings.cold_after;
+    let max_count = MAX_PURPOSES * shared.settings.spares;
+    let mut removed = 0;
+    for (rank, spare) in list(shared).into_iter().enumerate() {
+        let is_old = spare.record.made.elapsed().is_ok_and(|age| age >= max_age);
+        if is_old || rank >= max_count {
+            remove(shared, &spare.folder);
+            removed += 1;
         }
     }
-
-    /// Equal only for orders whose spares could stand in for each other.
-    async fn key_of(&self, order: &Order) -> Result<String, Error> {
-        let secrets = self
-            .secrets
-            .named(&order.owner, &order.spec.secrets)
-            .await?;
-        let placeholders: Vec<_> = secrets
-            .iter()
-            .map(|secret| (&secret.name, &secret.placeholder))
-            .collect();
-        let platform = self.platform.version().await?;
-        let all = serde_json::json!([
-            order.owner,
-            order.machine(),
-            order.work,
-            placeholders,
-            platform,
-            self.gateway.ca_pem()
-        ]);
-        Ok(blake3::hash(all.to_string().as_bytes()).to_string())
-    }
+    removed
 }
 
 impl Sandboxes {
@@ -157,8 +123,31 @@ impl Sandboxes {
         self.shared.settings.spares > 0 && self.has_vms()
     }
 
-    /// Makes spares until there are enough, one at a time, and only in RAM that is free.
-    /// Returns whether it has made any.
+    /// A key that is equal only for orders whose spares could stand in for each other.
+    async fn spare_key(&self, order: &Order) -> Result<String, Error> {
+        let shared = &self.shared;
+        let secrets = shared
+            .secrets
+            .named(&order.owner, &order.spec.secrets)
+            .await?;
+        let placeholders: Vec<_> = secrets
+            .iter()
+            .map(|secret| (&secret.name, &secret.placeholder))
+            .collect();
+        let platform = shared.platform.version().await?;
+        let inputs = (
+            &order.owner,
+            order.machine_spec(),
+            &order.work,
+            placeholders,
+            platform,
+            shared.gateway.ca_pem(),
+        );
+        Ok(blake3::hash(canonical_json(&inputs).as_bytes()).to_string())
+    }
+
+    /// Makes spares until there are enough, one at a time, and only in RAM that is free. `work`
+    /// runs in each. Returns whether any was made.
     pub async fn stock_spares<T, E, F>(
         &self,
         order: &Order,
@@ -172,78 +161,96 @@ impl Sandboxes {
         if !self.keeps_spares() {
             return Ok(false);
         }
-        let mut failures = self.stocking.lock().await;
-        failures.retain(|_, failed| failed.elapsed() < RETRY_AFTER);
-        let key = self.shared.key_of(order).await?;
-        self.remove_spares_where(|about| {
-            about.owner == order.owner && about.purpose == order.purpose && about.key != key
+        let mut failures = self.failed_spares.lock().await;
+        failures.retain(|_, failed_at| failed_at.elapsed() < RETRY_DELAY);
+        let key = self.spare_key(order).await?;
+        self.remove_spares_where(|record| {
+            record.owner == order.owner && record.purpose == order.purpose && record.key != key
         });
-        if failures.contains_key(&key) {
+        if failures.contains_key(&key) || !self.has_quota_for_spare(order).await? {
             return Ok(false);
         }
-        // A spare that does not fit in its owner's quota would be removed as soon as it was made.
-        let room = self.shared.disk_room(&order.owner).await?;
-        if room.is_some_and(|room| (room >> 20) < order.spec.ram_mib) {
-            return Ok(false);
-        }
-        let stocked = self
-            .shared
-            .spares()
-            .iter()
-            .filter(|spare| spare.about.key == key)
-            .count();
-        for _ in stocked..self.shared.settings.spares {
+
+        let missing = self.missing_spares(&key);
+        for _ in 0..missing {
             let started = Instant::now();
             let spec = Spec {
                 spare: true,
                 throwaway: true,
-                ..order.machine()
+                ..order.machine_spec()
             };
             let sandbox = self.create(&order.owner, None, spec).await?;
-            let mut closing = self.shared.closing.subscribe();
             let made = tokio::select! {
                 made = self.make_spare(&sandbox, order, &key, &work) => made,
-                _ = closing.wait_for(|&closing| closing) => Err(Error::ShuttingDown.into()),
+                () = self.shared.shutting_down() => Err(Error::ShuttingDown.into()),
             };
-            // Its id must be free before a new sandbox can have it.
-            let _ = sandbox.discard().await; // It may have been shed already.
-            let folder = made.inspect_err(|_| {
+            // The id must be free before a new sandbox can have it. This fails if the spare has
+            // been evicted already.
+            let _ = sandbox.discard().await;
+
+            if made.is_err() {
                 failures.insert(key.clone(), Instant::now());
-            })?;
-            let place = self.shared.spares_folder().join(&sandbox.id);
-            fs::create_dir_all(self.shared.spares_folder()).map_err(Error::host)?;
-            fs::rename(&*folder, place).map_err(Error::host)?;
-            tracing::info!(purpose = order.purpose, elapsed = ?started.elapsed(), "a spare sandbox is ready");
+            }
+            self.add_to_stock(&sandbox.id, made?)?;
+            let elapsed = started.elapsed();
+            tracing::info!(
+                purpose = order.purpose,
+                ?elapsed,
+                "a spare sandbox is ready"
+            );
         }
-        self.shared.sweep_spares(self.shared.settings.cold_after);
-        Ok(stocked < self.shared.settings.spares)
+        sweep(&self.shared);
+        Ok(missing > 0)
     }
 
-    /// Returns the sandbox's folder, which it no longer has.
+    /// A spare that does not fit in its owner's quota would be removed as soon as it was made.
+    async fn has_quota_for_spare(&self, order: &Order) -> Result<bool, Error> {
+        let room = self.shared.disk_room(&order.owner).await?;
+        Ok(room.is_none_or(|room| (room >> 20) >= order.spec.ram_mib))
+    }
+
+    /// How many more spares with this key there should be.
+    fn missing_spares(&self, key: &str) -> usize {
+        let spares = list(&self.shared);
+        let stocked = spares
+            .iter()
+            .filter(|spare| spare.record.key == key)
+            .count();
+        self.shared.settings.spares.saturating_sub(stocked)
+    }
+
+    /// Does the work in `sandbox` and puts it to sleep. Returns its folder, which is taken away
+    /// from it.
     async fn make_spare<T, E, F>(
         &self,
         sandbox: &Arc<Sandbox>,
         order: &Order,
         key: &str,
         work: impl Fn(Lease) -> F,
-    ) -> Result<crate::ScratchFolder, E>
+    ) -> Result<ScratchFolder, E>
     where
         T: Serialize,
         E: From<Error>,
         F: Future<Output = Result<T, E>>,
     {
-        let awake = sandbox.wake().await?;
-        let result = work(Lease::new(sandbox.clone(), awake.guest.clone())).await?;
-        // A program that has said that it is ready often goes on loading. What it does now, nobody waits for later.
+        let lease = sandbox.wake().await?;
+        let result = work(Lease::new(sandbox.clone(), lease.guest.clone())).await?;
+        // A program that has said that it is ready often goes on loading. What it does now, nobody
+        // has to wait for later.
         sandbox.wait_until_quiet().await;
-        drop(awake);
-        sandbox.sleep(false, false).await?;
-        if sandbox.status().state != State::Asleep {
+        drop(lease);
+
+        let sleep = Request::Sleep {
+            force: false,
+            cold: false,
+        };
+        sandbox.request(sleep).await?;
+        if sandbox.state() != State::Asleep {
             return Err(Error::Lost("its RAM was not saved".into()).into());
         }
 
-        let about = About {
-            id: sandbox.id.to_string(),
+        let record = Record {
+            id: sandbox.id.clone(),
             machine_id: sandbox.spec.machine_id.clone(),
             owner: order.owner.clone(),
             purpose: order.purpose.clone(),
@@ -256,119 +263,95 @@ impl Sandboxes {
             .scratch
             .take(&sandbox.folder)
             .map_err(Error::host)?;
-        fs::write(folder.join(ABOUT), serde_json::json!(about).to_string()).map_err(Error::host)?;
+        fs::write(folder.join(RECORD_FILE), canonical_json(&record)).map_err(Error::host)?;
         Ok(folder)
     }
 
-    /// Makes a sleeping sandbox of a spare, if there is one, and returns it with the result of the work.
+    fn add_to_stock(&self, id: &SandboxId, folder: ScratchFolder) -> Result<(), Error> {
+        let stock = self.shared.settings.spares_folder();
+        fs::create_dir_all(&stock).map_err(Error::host)?;
+        fs::rename(&*folder, stock.join(id)).map_err(Error::host)
+    }
+
+    /// Turns a spare into a sleeping sandbox, if there is one for the order. Returns the sandbox
+    /// with the result of the work that was done in it.
     pub async fn create_from_spare<T: DeserializeOwned>(
         &self,
         order: &Order,
     ) -> Result<Option<(Arc<Sandbox>, T)>, Error> {
-        let mut spares = if self.keeps_spares() {
-            self.shared.spares()
-        } else {
-            Vec::new()
-        };
-        spares.retain(|spare| spare.about.owner == order.owner);
+        if !self.keeps_spares() {
+            return Ok(None);
+        }
+        let mut spares = list(&self.shared);
+        spares.retain(|spare| spare.record.owner == order.owner);
         if spares.is_empty() {
             return Ok(None);
         }
-        let key = self.shared.key_of(order).await?;
-        for Spare { folder, about } in spares.into_iter().filter(|spare| spare.about.key == key) {
-            // Of those who want the same one, only one can move it.
+        let key = self.spare_key(order).await?;
+        spares.retain(|spare| spare.record.key == key);
+
+        for Spare { folder, record } in spares {
+            // Of the callers that want the same spare, only one can move it.
             let Ok(folder) = self.shared.scratch.take(&folder) else {
                 continue;
             };
-            let Ok(result) = serde_json::from_value(about.result) else {
+            let Ok(result) = serde_json::from_value(record.result) else {
                 continue;
             };
-            // If a crash has undone its removal from here, it is a sandbox's already.
-            if self.get(&about.id).is_ok() {
+            // If a crash has undone the spare's removal from the stock, it is a sandbox already.
+            if self.get(&record.id).is_ok() {
                 continue;
             }
-            let mut row = registry::new_row(&order.owner, None, order.spec.clone());
-            row.id = about.id.into();
-            row.spec.machine_id = about.machine_id;
+
+            let mut row = new_row(&order.owner, None, order.spec.clone());
+            row.id = record.id;
+            row.spec.machine_id = record.machine_id;
             let fill = move |_: &Spec, to: &Path| {
-                fs::remove_file(folder.join(ABOUT))?;
+                fs::remove_file(folder.join(RECORD_FILE))?;
                 fs::write(folder.join(RAM).join(UNTOUCHED), "")?;
                 fs::rename(&*folder, to)?;
                 layout::make_durable(to)
             };
-            return Ok(Some((
-                self.enrol(row, State::Asleep.name(), fill).await?,
-                result,
-            )));
+            let sandbox = self.add(row, Phase::In(State::Asleep), fill).await?;
+            return Ok(Some((sandbox, result)));
         }
         Ok(None)
     }
 
-    /// The owner and purpose of each spare, whether or not it still fits.
+    /// The owner and purpose of each spare, whether or not it still fits an order.
     pub fn purposes_of_spares(&self) -> BTreeSet<(UserId, String)> {
-        self.shared
-            .spares()
+        list(&self.shared)
             .into_iter()
-            .map(|spare| (spare.about.owner, spare.about.purpose))
+            .map(|spare| (spare.record.owner, spare.record.purpose))
             .collect()
     }
 
-    /// For when nothing more will be made for that purpose.
-    pub fn remove_spares(&self, owner: &str, purpose: &str) {
-        self.remove_spares_where(|about| about.owner == owner && about.purpose == purpose);
+    /// Removes the spares of a purpose for which no more sandboxes will be made.
+    pub fn remove_spares(&self, owner: &UserId, purpose: &str) {
+        self.remove_spares_where(|record| record.owner == *owner && record.purpose == purpose);
     }
 
-    /// Keeps the owner's newest spares that fit in `room` bytes, and removes the others. Returns the room that is left.
-    pub fn trim_spares(&self, owner: &str, mut room: u64) -> u64 {
-        for spare in self
-            .shared
-            .spares()
-            .iter()
-            .filter(|spare| spare.about.owner == owner)
-        {
-            let size = bytes_in(std::slice::from_ref(&spare.folder));
+    /// Keeps the owner's newest spares that fit in `room` bytes, and removes the others. Returns
+    /// the room that is left.
+    pub fn trim_spares(&self, owner: &UserId, mut room: u64) -> u64 {
+        for spare in list(&self.shared) {
+            if spare.record.owner != *owner {
+                continue;
+            }
+            let size = disk_usage::of_folders(std::slice::from_ref(&spare.folder));
             if size <= room {
                 room -= size;
             } else {
-                self.shared.remove_spare(&spare.folder);
+                remove(&self.shared, &spare.folder);
             }
         }
         room
     }
 
-    fn remove_spares_where(&self, is_unwanted: impl Fn(&About) -> bool) {
-        for spare in self
-            .shared
-            .spares()
-            .iter()
-            .filter(|spare| is_unwanted(&spare.about))
-        {
-            self.shared.remove_spare(&spare.folder);
-        }
-    }
-}
-
-impl Sandbox {
-    /// Whether it was made from a spare and has not run since, so that nobody can have changed anything in it.
-    pub fn is_untouched_spare(&self) -> bool {
-        self.folder.join(RAM).join(UNTOUCHED).exists()
-    }
-
-    /// Returns once its guest takes little of a CPU, or is not running, or has stayed busy for a minute.
-    pub async fn wait_until_quiet(&self) {
-        let cpu_time = || {
-            self.status()
-                .vmm_pid
-                .and_then(dormouse_vmm::usage_of)
-                .unwrap_or_default()
-                .cpu
-        };
-        let started = Instant::now();
-        while started.elapsed() < QUIET_PATIENCE {
-            let before = cpu_time();
-            tokio::time::sleep(QUIET_FOR).await;
-            if cpu_time().saturating_sub(before) < QUIET_FOR / 10 {
-                return;
+    fn remove_spares_where(&self, is_unwanted: impl Fn(&Record) -> bool) {
+        for spare in list(&self.shared) {
+            if is_unwanted(&spare.record) {
+                remove(&self.shared, &spare.folder);
             }
         }
     }

@@ -1,182 +1,185 @@
-//! Hands a guest's outbound connections to the gateway, with the grant of the sandbox whose link they came by.
+//! Tells the gateway what a sandbox may reach, and with which secrets.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use dormouse_gateway::{Grant, Io, Outlet, PushGuard, Rule, Secret, Terms};
-use dormouse_link::Link;
-use dormouse_link::message::{self, Dial};
+use dormouse_gateway::{
+    Grant, Io, Outlet, Policy, PushGuard, Rule, Secret, Terms, TermsUnavailable,
+};
+use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 
-use crate::{Error, ForgeGrant, HostService, Sandbox, services};
+use super::Sandbox;
+use super::services::{GuestConnection, HostService};
+use crate::error::Error;
+use crate::spec::ForgeGrant;
 
-const MAX_DIAL: usize = 1024;
-/// A program that retries meets the same trouble many times; its owner hears of it once in this long.
-const REPEAT_AFTER: Duration = Duration::from_secs(20);
-/// And of so many different ones.
-const MAX_TOLD: usize = 8;
-
-/// It lasts as long as the link, so a sleeping sandbox keeps no secret in memory.
-struct SandboxGrant {
-    sandbox: Arc<Sandbox>,
-    terms: tokio::sync::Mutex<(watch::Receiver<()>, Option<Arc<Terms>>)>,
-    has_services: bool,
-    troubles: Told,
-    wants: Told,
-}
-
-#[derive(Default)]
-struct Told(Mutex<HashMap<String, Instant>>);
-
-impl Told {
-    fn lately(&self) -> MutexGuard<'_, HashMap<String, Instant>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn is_news(&self, text: String) -> bool {
-        let mut lately = self.lately();
-        lately.retain(|_, when| when.elapsed() < REPEAT_AFTER);
-        lately.len() < MAX_TOLD
-            && !lately.contains_key(&text)
-            && lately.insert(text, Instant::now()).is_none()
-    }
-}
+/// A program that retries meets the same trouble many times. The owner hears of it once in this
+/// long.
+const REPORT_INTERVAL: Duration = Duration::from_secs(20);
+/// How many different troubles the owner hears of in one [`REPORT_INTERVAL`].
+const MAX_REPORTS: usize = 8;
 
 impl Sandbox {
-    /// Its way out, for the host to use in its name. That wakes nothing, and leads to none of our own services.
+    /// The sandbox's way out, for the host to use in its name. Using it wakes nothing, and leads
+    /// to none of the server's own services.
     pub fn outlet(self: &Arc<Self>) -> Arc<Outlet> {
-        self.outlet_with(false)
+        SandboxGrant::new(self.clone()).into_outlet()
     }
 
-    fn outlet_with(self: &Arc<Self>, has_services: bool) -> Arc<Outlet> {
-        let (sandbox, terms) = (self.clone(), (self.rules.changed.subscribe(), None).into());
-        let grant = SandboxGrant {
-            sandbox,
-            terms,
-            has_services,
-            troubles: Told::default(),
-            wants: Told::default(),
-        };
-        Outlet::new(
-            self.shared.gateway.clone(),
-            Arc::new(grant),
-            self.audit.clone(),
-        )
+    /// The way out for the guest's own connections.
+    pub(crate) fn guest_outlet(self: &Arc<Self>) -> Arc<Outlet> {
+        let mut grant = SandboxGrant::new(self.clone());
+        grant.has_services = !self.spec.image.offline;
+        grant.into_outlet()
+    }
+
+    /// Reads the policy, and unseals the secrets that go with it.
+    async fn read_terms(&self) -> Result<Terms, Error> {
+        let shared = &self.shared;
+        if self.spec.image.offline {
+            return Ok(shared.gateway.terms(&Policy::default(), Vec::new()).await);
+        }
+
+        let mut secrets = Vec::new();
+        for secret in self.secrets().await? {
+            secrets.push(shared.secrets.for_gateway(&secret)?);
+        }
+        if let Some(grant) = &self.spec.forge {
+            secrets.push(self.forge_secret(grant).await?);
+        }
+        let mut policy = self.policy();
+        let in_headers = shared
+            .secrets
+            .resolve_header_rules(&self.owner, &mut policy.headers)
+            .await?;
+        secrets.extend(in_headers);
+        Ok(shared.gateway.terms(&policy, secrets).await)
+    }
+
+    async fn forge_secret(&self, grant: &ForgeGrant) -> Result<Secret, Error> {
+        let store = &self.shared.store;
+        let token = store.sealed_value(&self.owner, &grant.token).await?;
+        Ok(Secret {
+            name: grant.token.clone(),
+            hosts: grant.fence.hosts(),
+            placeholder: grant.placeholder.clone(),
+            // With the forge disconnected there is no token, and the fence must still stand.
+            value: token.unwrap_or_else(|| grant.placeholder.clone().into()),
+            in_query: false,
+            fence: Some(grant.fence.clone()),
+        })
     }
 }
 
-/// Returns only when the link has ended.
-pub async fn serve(sandbox: Arc<Sandbox>, link: Link) -> String {
-    carry(sandbox.outlet_with(!sandbox.spec.image.offline), link).await
+/// A guest's grant lasts as long as its link, so a sleeping sandbox keeps no secret in memory.
+struct SandboxGrant {
+    sandbox: Arc<Sandbox>,
+    cache: tokio::sync::Mutex<TermsCache>,
+    /// Whether the grant leads to the server's own services.
+    has_services: bool,
+    reported_troubles: RecentReports,
+    reported_rules: RecentReports,
 }
 
-pub async fn carry(outlet: Arc<Outlet>, link: Link) -> String {
-    let mut connections = JoinSet::new();
-    while let Some(mut stream) = link.accept().await {
-        while connections.try_join_next().is_some() {}
-        let outlet = outlet.clone();
-        connections.spawn(async move {
-            let Dial { host, port } = message::receive_within(&mut stream, MAX_DIAL).await?;
-            outlet.serve(&host, port, stream).await
-        });
+struct TermsCache {
+    changes: watch::Receiver<()>,
+    terms: Option<Arc<Terms>>,
+}
+
+/// What the owner has been told lately, and when.
+#[derive(Default)]
+struct RecentReports(Mutex<HashMap<String, Instant>>);
+
+impl RecentReports {
+    /// Records `text`, and returns whether the owner should be told of it.
+    fn admit(&self, text: String) -> bool {
+        let mut recent = self.0.lock();
+        recent.retain(|_, reported_at| reported_at.elapsed() < REPORT_INTERVAL);
+        if recent.len() >= MAX_REPORTS || recent.contains_key(&text) {
+            return false;
+        }
+        recent.insert(text, Instant::now());
+        true
     }
-    "its link has ended".into()
+
+    fn clear(&self) {
+        self.0.lock().clear();
+    }
 }
 
 impl SandboxGrant {
-    async fn read_terms(&self) -> Result<Terms, Error> {
-        let shared = &self.sandbox.shared;
-        if self.sandbox.spec.image.offline {
-            return Ok(shared.gateway.terms(&Default::default(), Vec::new()).await);
+    fn new(sandbox: Arc<Sandbox>) -> Self {
+        let cache = TermsCache {
+            changes: sandbox.policy_changes(),
+            terms: None,
+        };
+        Self {
+            sandbox,
+            cache: tokio::sync::Mutex::new(cache),
+            has_services: false,
+            reported_troubles: RecentReports::default(),
+            reported_rules: RecentReports::default(),
         }
-        let mut secrets = Vec::new();
-        for secret in self.sandbox.secrets().await? {
-            secrets.push(shared.secrets.for_gateway(&secret)?);
-        }
-        if let Some(ForgeGrant {
-            token: name,
-            placeholder,
-            fence,
-        }) = self.sandbox.spec.forge.clone()
-        {
-            // With its forge disconnected, the fence still stands.
-            let value = shared
-                .store
-                .sealed_value(&self.sandbox.owner, &name)
-                .await?;
-            let value = value.unwrap_or_else(|| placeholder.clone().into());
-            secrets.push(Secret {
-                name,
-                hosts: fence.hosts(),
-                placeholder,
-                value,
-                in_query: false,
-                fence: Some(fence),
-            });
-        }
-        let mut policy = self.sandbox.policy();
-        let owner = &self.sandbox.owner;
-        secrets.extend(
-            shared
-                .secrets
-                .resolve_header_rules(owner, &mut policy.headers)
-                .await?,
-        );
-        Ok(shared.gateway.terms(&policy, secrets).await)
+    }
+
+    fn into_outlet(self) -> Arc<Outlet> {
+        let gateway = self.sandbox.shared.gateway.clone();
+        let audit = self.sandbox.audit.clone();
+        Outlet::new(gateway, Arc::new(self), audit)
     }
 }
 
 #[async_trait]
 impl Grant for SandboxGrant {
     fn name(&self) -> &str {
-        self.sandbox.name.as_deref().unwrap_or(&self.sandbox.id)
+        self.sandbox.name_or_id()
     }
 
-    async fn terms(&self) -> Result<Arc<Terms>, String> {
-        let (changes, terms) = &mut *self.terms.lock().await;
-        if changes.borrow_and_update().has_changed() {
-            *terms = None;
-            self.wants.lately().clear();
+    async fn terms(&self) -> Result<Arc<Terms>, TermsUnavailable> {
+        let mut cache = self.cache.lock().await;
+        let has_changed = cache.changes.borrow_and_update().has_changed();
+        if has_changed {
+            cache.terms = None;
+            self.reported_rules.clear();
         }
-        match terms {
-            Some(terms) => Ok(terms.clone()),
-            None => Ok(terms
-                .insert(
-                    self.read_terms()
-                        .await
-                        .map_err(|error| error.to_string())?
-                        .into(),
-                )
-                .clone()),
+        if let Some(terms) = &cache.terms {
+            return Ok(terms.clone());
         }
+
+        let terms = match self.sandbox.read_terms().await {
+            Ok(terms) => Arc::new(terms),
+            Err(error) => return Err(TermsUnavailable(error.to_string())),
+        };
+        cache.terms = Some(terms.clone());
+        Ok(terms)
     }
 
     fn changes(&self) -> watch::Receiver<()> {
-        self.sandbox.rules.changed.subscribe()
+        self.sandbox.policy_changes()
     }
 
     fn report(&self, trouble: String) {
-        if self.troubles.is_news(trouble.clone()) {
+        if self.reported_troubles.admit(trouble.clone()) {
             let sandbox = self.sandbox.clone();
             tokio::spawn(async move { sandbox.shared.observer.notice(&sandbox.id, trouble).await });
         }
     }
 
     async fn wants(&self, rule: Rule) {
-        if !self.sandbox.spec.image.offline && self.wants.is_news(rule.to_string()) {
-            let sandbox = self.sandbox.clone();
-            // The guest may hang up, and the question must be stored all the same.
-            let _ =
-                tokio::spawn(async move { sandbox.shared.observer.wants(&sandbox, rule).await })
-                    .await;
+        if self.sandbox.spec.image.offline || !self.reported_rules.admit(rule.to_string()) {
+            return;
         }
+        // This is a task because the guest may hang up, and the question must still be stored.
+        let sandbox = self.sandbox.clone();
+        let task = tokio::spawn(async move { sandbox.shared.observer.wants(&sandbox, rule).await });
+        let _ = task.await;
     }
 
     fn used_once(&self, rule: &Rule) {
-        self.sandbox.rules.note_use(rule);
+        self.sandbox.policy.mark_spent(rule);
     }
 
     fn push_guard(&self) -> Option<Box<dyn PushGuard + '_>> {
@@ -188,12 +191,16 @@ impl Grant for SandboxGrant {
     }
 
     async fn serve(&self, host: &str, guest: Box<dyn Io>) {
-        let Some(service) = HostService::at(host, &self.sandbox.spec) else {
+        let sandbox = &self.sandbox;
+        let Some(service) = HostService::at(host, &sandbox.spec) else {
             return;
         };
         if service != HostService::Tools {
-            self.sandbox.settle_claim().await;
+            sandbox.honour_backup_claim().await;
         }
-        services::hand_over(&self.sandbox, service, guest).await;
+        let (connection, served) = GuestConnection::new(sandbox.clone(), service, guest);
+        // Without a listener the connection is dropped, and the guest tries again.
+        let _ = sandbox.shared.guest_connections.send(connection);
+        let _ = served.await;
     }
 }

@@ -1,71 +1,64 @@
-//! Holds keep a sandbox from falling asleep by itself, for work that nobody is attached to. Each expires.
+//! Holds keep a sandbox from falling asleep by itself, for work that no client is attached to.
+//! Every hold expires.
 
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use dormouse_base::now;
 use dormouse_link::message::{Process, Selector};
 pub use dormouse_store::HoldRow as Hold;
 
-use crate::{Error, Sandbox};
+use super::Sandbox;
+use crate::error::Error;
+use crate::guest::Guest;
 
-const LONGEST: Duration = Duration::from_secs(7 * 24 * 3600);
+const MIN_DURATION: Duration = Duration::from_secs(1);
+const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
 const MAX_HOLDS: usize = 64;
+const MAX_PROCESS_ID_CHARS: usize = 64;
 
 impl Sandbox {
-    fn all_holds(&self) -> MutexGuard<'_, Vec<Hold>> {
-        self.holds.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Those that have not expired.
+    /// The holds that have not expired.
     pub fn holds(&self) -> Vec<Hold> {
-        self.all_holds()
-            .iter()
-            .filter(|hold| hold.expires_at > dormouse_base::now())
-            .cloned()
-            .collect()
+        let holds = self.holds.lock();
+        let unexpired = holds.iter().filter(|hold| hold.expires_at > now());
+        unexpired.cloned().collect()
     }
 
-    /// Wakes the sandbox. With a `pid`, the hold also ends when that command does.
+    /// Wakes the sandbox, and holds it for `time`. With a `pid`, the hold also ends when that
+    /// command does.
     pub async fn add_hold(
         self: &Arc<Self>,
         time: Duration,
         pid: Option<u32>,
     ) -> Result<Hold, Error> {
-        if !(Duration::from_secs(1)..=LONGEST).contains(&time) {
+        if !(MIN_DURATION..=MAX_DURATION).contains(&time) {
             return Err(Error::Invalid(
                 "a hold lasts from a second to 7 days".into(),
             ));
         }
         let lease = self.wake().await?;
         let process = match pid {
-            Some(pid) => Some(
-                lease
-                    .guest
-                    .attach(Selector::Pid(pid), None)
-                    .await?
-                    .process
-                    .id
-                    .chars()
-                    .take(64)
-                    .collect(),
-            ),
+            Some(pid) => Some(process_id(&lease.guest, pid).await?),
             None => None,
         };
-        self.prune_holds(&lease.guest.processes().await?).await;
-        if self.all_holds().len() >= MAX_HOLDS {
+
+        let processes = lease.guest.processes().await?;
+        self.prune_holds(&processes).await;
+        if self.holds.lock().len() >= MAX_HOLDS {
             return Err(Error::Invalid(format!(
                 "a sandbox may have {MAX_HOLDS} holds at most"
             )));
         }
-        let expires_at = dormouse_base::now() + i64::try_from(time.as_millis()).unwrap_or_default();
+
         let hold = Hold {
             id: dormouse_base::new_id('h'),
             sandbox: self.id.clone(),
             process,
-            expires_at,
+            expires_at: now() + i64::try_from(time.as_millis()).unwrap_or_default(),
         };
         self.shared.store.add_hold(&self.owner, &hold).await?;
-        self.all_holds().push(hold.clone());
+        self.holds.lock().push(hold.clone());
         Ok(hold)
     }
 
@@ -77,33 +70,51 @@ impl Sandbox {
             )));
         }
         self.shared.store.remove_hold(id).await?;
-        self.all_holds().retain(|hold| hold.id != id);
+        self.holds.lock().retain(|hold| hold.id != id);
         Ok(())
     }
 
-    /// Drops those that have expired or whose command has ended. Returns how long the rest last, if any are left.
+    /// Drops the holds that have expired, or whose command has ended. Returns how long the others
+    /// last, if any are left.
     pub(crate) async fn prune_holds(&self, processes: &[Process]) -> Option<Duration> {
-        let now = dormouse_base::now();
-        let runs = |id: &String| {
-            processes
-                .iter()
-                .any(|process| process.running && process.id == *id)
-        };
-        self.drop_holds(|hold| hold.expires_at <= now || !hold.process.as_ref().is_none_or(runs))
+        let now = now();
+        self.drop_holds(|hold| hold.expires_at <= now || has_command_ended(hold, processes))
             .await;
-        self.all_holds()
-            .iter()
-            .map(|hold| Duration::from_millis(hold.expires_at.abs_diff(now)))
-            .max()
+        let last_expiry = self.holds.lock().iter().map(|hold| hold.expires_at).max()?;
+        Some(Duration::from_millis(last_expiry.abs_diff(now)))
     }
 
-    pub(crate) async fn drop_holds(&self, is_over: impl Fn(&Hold) -> bool) {
-        let over: Vec<_> = self
-            .all_holds()
+    pub(crate) async fn drop_all_holds(&self) {
+        self.drop_holds(|_| true).await;
+    }
+
+    async fn drop_holds(&self, is_over: impl Fn(&Hold) -> bool) {
+        let dropped: Vec<_> = self
+            .holds
+            .lock()
             .extract_if(.., |hold| is_over(hold))
             .collect();
-        for hold in over {
-            let _ = self.shared.store.remove_hold(&hold.id).await; // A later server finds it over too, or lets it expire.
+        for hold in dropped {
+            // If the row stays, a later server finds the hold over too, or lets it expire.
+            if let Err(error) = self.shared.store.remove_hold(&hold.id).await {
+                tracing::warn!(sandbox = %self.id, %error, "a hold that is over stays stored");
+            }
         }
     }
+}
+
+/// The id of the process with this pid. The guest supplies it, so its length is bounded.
+async fn process_id(guest: &Guest, pid: u32) -> Result<String, Error> {
+    let attachment = guest.attach(Selector::Pid(pid), None).await?;
+    let id = &attachment.process.id;
+    Ok(id.chars().take(MAX_PROCESS_ID_CHARS).collect())
+}
+
+fn has_command_ended(hold: &Hold, processes: &[Process]) -> bool {
+    let Some(id) = &hold.process else {
+        return false;
+    };
+    !processes
+        .iter()
+        .any(|process| process.running && process.id == *id)
 }

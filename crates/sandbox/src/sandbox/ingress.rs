@@ -3,26 +3,27 @@
 use dormouse_link::Stream;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::{Error, Lease, Sandbox};
+use super::{Lease, Sandbox};
+use crate::error::Error;
 
-/// Each may have a window of the link buffered on the host.
-pub const MAX_VISITS: usize = 128;
-
-/// Keep it for as long as its stream is in use. The sandbox stays awake meanwhile.
+/// Keeps a sandbox awake for one connection. Hold it for as long as the stream is in use.
 pub struct Visit {
     _lease: Lease,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Sandbox {
-    /// Wakes it if need be.
+    /// Connects to one of the guest's ports, and wakes the sandbox if need be.
     pub async fn visit(&self, port: u16) -> Result<(Stream, Visit), Error> {
-        let _place = self
-            .visits
-            .clone()
-            .try_acquire_owned()
-            .map_err(|_| Error::Crowded)?;
-        let _lease = self.wake().await?;
-        Ok((_lease.guest.connect(port).await?, Visit { _lease, _place }))
+        let Ok(permit) = self.visits.clone().try_acquire_owned() else {
+            return Err(Error::Crowded);
+        };
+        let lease = self.wake().await?;
+        let stream = lease.guest.connect(port).await?;
+        let visit = Visit {
+            _lease: lease,
+            _permit: permit,
+        };
+        Ok((stream, visit))
     }
 }

@@ -1,111 +1,45 @@
-//! E2B's rules: a sandbox runs until its deadline, idle or not, and is then deleted or paused. One that is paused stays
-//! so until it is resumed. Paused is not the same as asleep: one that `down` has put to sleep is still running.
+//! E2B's rules: a sandbox runs until its deadline, idle or not, and is then deleted or paused.
+//!
+//! A paused sandbox stays so until it is resumed. Paused is not the same as asleep: a sandbox that
+//! `dormouse down` has put to sleep still counts as running.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_base::now;
-use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex, watch};
+use tokio::time::{sleep, timeout};
 
-use crate::{Error, Sandbox, Spec, State};
+use super::Sandbox;
+use crate::error::Error;
+use crate::spec::{AtEnd, Lifetime, Spec};
 
-/// The least that traffic resumes a sandbox for.
-const RESUMED_FOR_MS: i64 = 300_000;
-const RETRY: Duration = Duration::from_secs(5);
-/// The host may be suspended, and a timer stands still meanwhile.
-const LONGEST_NAP: Duration = Duration::from_secs(60);
-const NO_RAM: &str = "the `container` driver has no RAM snapshots, so a pause would end the sandbox's processes; to \
-    keep only its files, pause it with `keep_memory` false";
-
-/// Times are in Unix milliseconds. A stored format: add fields with defaults, and change none.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Lifetime {
-    /// Of this run, or of the last one if it is paused.
-    pub started_at: i64,
-    pub ends_at: i64,
-    pub paused: bool,
-    pub at_end: AtEnd,
-    /// Whether traffic resumes it.
-    pub auto_resume: bool,
-    /// The time that it was made with.
-    pub usual_ms: i64,
-    /// How long it is kept once it is paused. `None` is for ever.
-    pub retention_ms: Option<i64>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum AtEnd {
-    Delete,
-    Pause,
-    /// Keeps only its disk.
-    PauseCold,
-}
-
-impl Lifetime {
-    /// When a paused one is deleted.
-    pub fn expires_at(&self) -> Option<i64> {
-        self.retention_ms
-            .filter(|_| self.paused)
-            .map(|kept| self.ends_at.saturating_add(kept))
-    }
-
-    fn due_at(&self) -> Option<i64> {
-        if self.paused {
-            self.expires_at()
-        } else {
-            Some(self.ends_at)
-        }
-    }
-
-    pub fn running_for(self, millis: i64) -> Self {
-        Self {
-            started_at: now(),
-            ends_at: now().saturating_add(millis),
-            paused: false,
-            ..self
-        }
-    }
-}
-
-pub(crate) struct Clock {
-    current: watch::Sender<Option<Lifetime>>,
-    /// Held through each change, so that a deadline and a request never cross.
-    changing: Mutex<()>,
-}
-
-impl Clock {
-    pub fn new(lifetime: Option<Lifetime>) -> Self {
-        Self {
-            current: watch::Sender::new(lifetime),
-            changing: Mutex::default(),
-        }
-    }
-}
+/// The least time that traffic resumes a sandbox for.
+const MIN_AUTO_RESUME_MS: i64 = 300_000;
+const RETRY_DELAY: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
+/// The clock is read at least this often, since a timer stands still while the host is suspended.
+const MAX_WAIT: Duration = Duration::from_secs(60);
 
 impl Sandbox {
-    pub fn lifetime(&self) -> Option<Lifetime> {
-        *self.clock.current.borrow()
-    }
-
-    /// Whether it is meant to be running just now, by E2B's rules.
-    pub(crate) fn is_timed(&self) -> bool {
+    /// Whether E2B's rules say that the sandbox should be running just now.
+    pub(crate) fn is_before_deadline(&self) -> bool {
         self.lifetime()
             .is_some_and(|lifetime| !lifetime.paused && lifetime.ends_at > now())
     }
 
-    /// As E2B's clients see it.
+    /// Whether E2B's clients see the sandbox as running.
     pub fn is_running(&self) -> bool {
-        let is_up = || matches!(self.status().state, State::Starting | State::Awake);
-        !*self.doomed.borrow()
-            && self
-                .lifetime()
-                .map_or_else(is_up, |lifetime| !lifetime.paused)
+        if self.is_being_deleted() {
+            return false;
+        }
+        match self.lifetime() {
+            Some(lifetime) => !lifetime.paused,
+            None => self.state().is_up(),
+        }
     }
 
     async fn store_lifetime(&self, lifetime: Lifetime) -> Result<(), Error> {
-        // The policy is in the same record.
+        // The policy is in the same record, so it must not change meanwhile.
         let draft = self.draft_policy().await;
         let spec = Spec {
             policy: draft.policy.clone(),
@@ -115,144 +49,155 @@ impl Sandbox {
         let mut tx = self.shared.store.begin().await?;
         tx.set_sandbox_spec(&self.id, &spec).await?;
         tx.commit().await?;
-        self.clock.current.send_replace(Some(lifetime));
+        self.lifetime.send_replace(Some(lifetime));
         Ok(())
     }
 
-    /// For its deadline and its retention.
+    /// Changes the sandbox's deadline or its retention.
     pub async fn change_lifetime(
         &self,
         change: impl FnOnce(Lifetime) -> Result<Lifetime, Error>,
     ) -> Result<(), Error> {
-        let _alone = self.clock.changing.lock().await;
-        let ours = || {
-            Error::Conflict(
-                "this sandbox was not made with a timeout, so it has none: it sleeps when it is idle".into(),
-            )
+        let _changing = self.changing_lifetime.lock().await;
+        let Some(before) = self.lifetime() else {
+            return Err(Error::Conflict(
+                "this sandbox was not made with a timeout, so it has none: \
+                 it sleeps when it is idle"
+                    .into(),
+            ));
         };
-        self.store_lifetime(change(self.lifetime().ok_or_else(ours)?)?)
-            .await
+        let after = change(before)?;
+        self.store_lifetime(after).await
     }
 
-    /// Commands that clients are following lose those clients, and go on after a resume. False if it was paused already.
+    /// Pauses the sandbox. Returns false if it was paused already, or has no lifetime.
+    ///
+    /// Commands that clients are following lose those clients, and go on after a resume.
     pub async fn pause(&self, keep_ram: bool) -> Result<bool, Error> {
-        let _alone = self.clock.changing.lock().await;
-        self.pause_now(keep_ram).await
-    }
-
-    async fn pause_now(&self, keep_ram: bool) -> Result<bool, Error> {
-        let Some(before) = self.lifetime().filter(|lifetime| !lifetime.paused) else {
+        let _changing = self.changing_lifetime.lock().await;
+        let Some(lifetime) = self.lifetime() else {
             return Ok(false);
         };
-        // It is stored first, so that no traffic wakes it meanwhile.
-        self.store_lifetime(Lifetime {
-            paused: true,
-            ends_at: now(),
-            ..before
-        })
-        .await?;
-        if let Err(error) = self.sleep(true, !keep_ram).await {
-            return self.store_lifetime(before).await.and(Err(error));
+        if lifetime.paused {
+            return Ok(false);
         }
+        self.pause_locked(lifetime, keep_ram).await?;
         Ok(true)
     }
 
-    /// Wakes it, for at least `millis` from now. Returns whether it was paused.
+    /// The caller holds the lock on the lifetime, whose value is `before`.
+    async fn pause_locked(&self, before: Lifetime, keep_ram: bool) -> Result<(), Error> {
+        // The pause is stored first, so that no traffic wakes the sandbox meanwhile.
+        let paused = Lifetime {
+            paused: true,
+            ends_at: now(),
+            ..before
+        };
+        self.store_lifetime(paused).await?;
+
+        let force = true;
+        let cold = !keep_ram;
+        if let Err(error) = self.sleep(force, cold).await {
+            self.store_lifetime(before).await?;
+            return Err(error);
+        }
+        Ok(())
+    }
+
+    /// Wakes the sandbox, for at least `millis` from now. Returns whether it was paused.
     pub async fn resume(&self, millis: i64) -> Result<bool, Error> {
-        let _alone = self.clock.changing.lock().await;
-        let (_lease, Some(before)) = (self.wake().await?, self.lifetime()) else {
+        let _changing = self.changing_lifetime.lock().await;
+        let _lease = self.wake().await?;
+        let Some(before) = self.lifetime() else {
             return Ok(false);
         };
-        match before.running_for(millis) {
-            after if before.paused => self.store_lifetime(after).await?,
-            Lifetime { ends_at, .. } if ends_at > before.ends_at => {
-                self.store_lifetime(Lifetime { ends_at, ..before }).await?
-            }
-            _ => {}
+
+        let new_run = before.running_for(millis);
+        if before.paused {
+            self.store_lifetime(new_run).await?;
+        } else if new_run.ends_at > before.ends_at {
+            let extended = Lifetime {
+                ends_at: new_run.ends_at,
+                ..before
+            };
+            self.store_lifetime(extended).await?;
         }
         Ok(before.paused)
     }
 
-    /// Whether it is awake, and its init takes too long to answer.
+    /// Whether the sandbox is awake, and its init does not answer in time.
     pub async fn is_silent(self: &Arc<Self>) -> bool {
         let Some(lease) = self.hold() else {
             return false;
         };
-        !matches!(
-            tokio::time::timeout(RETRY, lease.guest.ping()).await,
-            Ok(Ok(_))
-        )
+        let answer = timeout(PING_TIMEOUT, lease.guest.ping()).await;
+        !matches!(answer, Ok(Ok(())))
     }
 
-    /// Call it before a request goes to its processes, files or ports.
+    /// Call this before a request goes to the sandbox's processes, files or ports. A paused
+    /// sandbox is resumed if its lifetime allows that, and otherwise refuses the request.
     pub async fn admit_traffic(&self) -> Result<(), Error> {
-        match self.lifetime().filter(|lifetime| lifetime.paused) {
-            None => Ok(()),
-            Some(Lifetime {
-                auto_resume: true,
-                usual_ms,
-                ..
-            }) => self.resume(usual_ms.max(RESUMED_FOR_MS)).await.map(drop),
-            Some(_) => Err(Error::Paused(self.id.to_string())),
+        let Some(lifetime) = self.lifetime() else {
+            return Ok(());
+        };
+        if !lifetime.paused {
+            return Ok(());
+        }
+        if !lifetime.auto_resume {
+            return Err(Error::Paused(self.id.to_string()));
+        }
+        self.resume(lifetime.usual_ms.max(MIN_AUTO_RESUME_MS))
+            .await?;
+        Ok(())
+    }
+
+    /// Pauses or deletes the sandbox when that is due. Runs until the sandbox is deleted, or the
+    /// server stops.
+    pub(crate) async fn enforce_lifetime(self: Arc<Self>) {
+        let mut changes = self.lifetime.subscribe();
+        loop {
+            let lifetime = *changes.borrow_and_update();
+            let due_at = lifetime.and_then(|lifetime| lifetime.due_at());
+            let wait = due_at.map_or(MAX_WAIT, time_until).min(MAX_WAIT);
+            tokio::select! {
+                () = self.deleted() => return,
+                () = self.shared.shutting_down() => return,
+                _ = changes.changed() => continue,
+                () = sleep(wait), if due_at.is_some() => {}
+            }
+            if let Err(error) = self.end_if_due().await {
+                tracing::warn!(%error, "sandbox runs past its deadline");
+                sleep(RETRY_DELAY).await;
+            }
         }
     }
 
     async fn end_if_due(&self) -> Result<(), Error> {
-        let _alone = self.clock.changing.lock().await;
-        match self
-            .lifetime()
-            .filter(|lifetime| lifetime.due_at().is_some_and(|due| due <= now()))
-        {
-            None => Ok(()),
-            Some(
-                Lifetime { paused: true, .. }
-                | Lifetime {
-                    at_end: AtEnd::Delete,
-                    ..
-                },
-            ) => self.delete().await,
-            Some(Lifetime { at_end, .. }) => self.pause_now(at_end == AtEnd::Pause).await.map(drop),
+        let _changing = self.changing_lifetime.lock().await;
+        let Some(lifetime) = self.lifetime() else {
+            return Ok(());
+        };
+        if lifetime.due_at().is_none_or(|due_at| due_at > now()) {
+            return Ok(());
         }
+
+        // What is due for a paused sandbox is the end of its retention.
+        let action = if lifetime.paused {
+            AtEnd::Delete
+        } else {
+            lifetime.at_end
+        };
+        tracing::info!(?action, "sandbox has reached its deadline");
+        if action == AtEnd::Delete {
+            return self.delete().await;
+        }
+        let keep_ram = action == AtEnd::Pause;
+        self.pause_locked(lifetime, keep_ram).await
     }
 }
 
-impl crate::Sandboxes {
-    /// Refuses a pause that promises to keep processes, where none can.
-    pub fn check_keeps_ram(&self) -> Result<(), Error> {
-        self.shared
-            .platform
-            .driver()
-            .is_vm()
-            .then_some(())
-            .ok_or_else(|| Error::Invalid(NO_RAM.into()))
-    }
-}
-
-/// Runs until the sandbox is deleted, or the server stops.
-pub(crate) async fn keep_time(sandbox: Arc<Sandbox>) {
-    let (mut changes, mut closing) = (
-        sandbox.clock.current.subscribe(),
-        sandbox.shared.closing.subscribe(),
-    );
-    loop {
-        let due = changes
-            .borrow_and_update()
-            .and_then(|lifetime| lifetime.due_at());
-        let left = Duration::from_millis(
-            due.unwrap_or_default()
-                .saturating_sub(now())
-                .try_into()
-                .unwrap_or_default(),
-        );
-        tokio::select! {
-            () = sandbox.deleted() => return,
-            () = async { drop(closing.wait_for(|&closing| closing).await) } => return,
-            _ = changes.changed() => continue,
-            () = tokio::time::sleep(left.min(LONGEST_NAP)), if due.is_some() => {}
-        }
-        if let Err(error) = sandbox.end_if_due().await {
-            tracing::warn!("sandbox {} runs past its deadline: {error}", sandbox.id);
-            tokio::time::sleep(RETRY).await;
-        }
-    }
+/// How long it is until a time in Unix milliseconds, which is zero if that has passed.
+fn time_until(time: i64) -> Duration {
+    let millis = time.saturating_sub(now());
+    Duration::from_millis(millis.try_into().unwrap_or_default())
 }

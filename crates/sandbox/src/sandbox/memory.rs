@@ -1,113 +1,132 @@
-//! When a sandbox's clone of its memory is brought up to date and saved. How that is done is the [`MemorySync`]'s business.
+//! Decides when a sandbox's clone of its memory is brought up to date and saved. How that is done
+//! is the business of the [`MemorySync`](super::MemorySync).
 //!
-//! Invariant: a sandbox's disk is removed only once its memory is settled, which means that the work in its clone is
-//! on the host, or that the owner has given it up. Otherwise the disk outlives the sandbox as a snapshot.
+//! Invariant: a sandbox's disk is removed only once its memory is *settled*, which means that the
+//! work in its clone is on the host, or that the owner has given that work up. Otherwise the disk
+//! outlives the sandbox as a snapshot.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use async_trait::async_trait;
-
-use dormouse_base::{MemoryId, SnapshotId, UserId};
+use dormouse_base::SnapshotId;
 use fs_err as fs;
-use serde::{Deserialize, Serialize};
 
+use super::{Lease, Sandbox};
+use crate::error::{Error, host_io};
+use crate::guest::Guest;
 use crate::layout::{self, DISK};
-use crate::{Error, Guest, Lease, Sandbox, Snapshot, SnapshotSpec, Spec, blocking};
+use crate::spec::{Snapshot, SnapshotSpec, Spec};
 
-/// In a sandbox's folder while all that it has written to its memory is known to be on the host.
-const SAVED: &str = "memory-saved";
-/// Marks the snapshot of a deleted sandbox's disk that is kept for the unsaved memory on it.
+/// A file that is in a sandbox's folder while all that the sandbox has written to its memory is
+/// known to be on the host.
+const SAVED_MARK: &str = "memory-saved";
+/// The label of a snapshot that keeps a deleted sandbox's disk for the unsaved memory on it.
 pub const KEPT_DISK_LABEL: &str = "unsaved-memory";
 
-/// A stored format: add fields with defaults, and change none.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MemoryGrant {
-    pub id: MemoryId,
-    /// Whether it is given credentials for the memory's mirror and observations.
-    pub credentials: bool,
-}
-
-/// It is asked only about sandboxes that have a memory. A failure is a text for their owner.
-#[async_trait]
-pub trait MemorySync: Send + Sync {
-    /// After a boot or a wake, before anyone else is let in. With `is_saved`, the clone has nothing new.
-    async fn arrive(&self, lease: &Lease, is_saved: bool) -> Result<(), String>;
-
-    /// Before the sandbox stops running. Returns false if the clone has further work that a save does not take.
-    async fn save(&self, lease: &Lease) -> Result<bool, String>;
-
-    /// Before the sandbox ends. What cannot be saved is kept on the host, and the text that says so is returned.
-    async fn save_or_keep(&self, lease: &Lease) -> Result<Option<String>, String>;
-
-    /// A sandbox's disk has been kept, since its memory could be neither saved nor copied out.
-    fn disk_is_kept(&self, owner: &UserId, notice: String);
-}
-
 impl Sandbox {
-    /// Returns whether it was saved. Call it before the guest runs, and before its folder is synced.
-    pub(crate) fn mark_unsaved(&self) -> bool {
-        self.spec.memory.is_some() && std::fs::remove_file(self.folder.join(SAVED)).is_ok()
-    }
-
-    /// Returns what went wrong, which its owner has been told of. The sandbox works without its memory.
-    pub(crate) async fn recall(self: &Arc<Self>, guest: Guest, was_saved: bool) -> Option<String> {
-        self.spec.memory.as_ref()?;
-        let lease = Lease::new(self.clone(), guest);
-        let why = tokio::select! {
-            arrived = self.shared.memory_sync.arrive(&lease, was_saved) => arrived.err()?,
-            () = self.deleted() => return None,
-        };
-        let text = format!("/memory is not up to date: {why}");
-        self.notify(text.clone()).await;
-        Some(text)
-    }
-
-    /// For before it stops running, or with `is_ending` before it is destroyed. Returns whether all is on the host.
-    pub(crate) async fn save_memory(self: &Arc<Self>, is_ending: bool) -> bool {
-        let Some(lease) = self
-            .hold()
-            .filter(|_| self.spec.memory.is_some() && !self.status().stalled)
-        else {
-            return false;
-        };
-        if is_ending {
-            return self.settle_memory(&lease).await;
-        }
-        let saved = tokio::select! {
-            saved = self.shared.memory_sync.save(&lease) => saved,
-            () = self.deleted() => return false,
-        };
-        if let Err(why) = &saved {
-            self.notify(format!(
-                "what is new in /memory is not saved, and stays in the sandbox: {why}"
-            ))
-            .await;
-        }
-        saved == Ok(true)
-    }
-
-    pub(crate) fn mark_saved(&self) {
-        let _ = std::fs::write(self.folder.join(SAVED), ""); // Else it is saved once more.
-    }
-
-    /// Whether it has a memory, and has run for its owner.
+    /// Whether the sandbox has a memory, and has run for its owner.
     pub fn has_clone(&self) -> bool {
         let is_spare = self.spec.spare || self.is_untouched_spare();
-        self.spec.memory.is_some() && self.folder.join(DISK).exists() && !is_spare
+        self.spec.memory.is_some() && layout::has_disk(&self.folder) && !is_spare
     }
 
-    /// Whether its clone may have something that the host has not. That is always so while it runs.
+    /// Whether the clone may have work that the host lacks. That is always so while it runs.
     pub fn may_have_unsaved_memory(&self) -> bool {
-        self.has_clone() && !self.folder.join(SAVED).exists()
+        self.has_clone() && !self.folder.join(SAVED_MARK).exists()
     }
 
-    /// Lets its disk be removed, whatever is in its clone.
+    /// Returns whether the memory was marked as saved. Call this before the guest runs, and before
+    /// the sandbox's folder is synced.
+    pub(crate) fn mark_memory_unsaved(&self) -> bool {
+        self.spec.memory.is_some() && std::fs::remove_file(self.folder.join(SAVED_MARK)).is_ok()
+    }
+
+    pub(crate) fn mark_memory_saved(&self) {
+        if let Err(error) = std::fs::write(self.folder.join(SAVED_MARK), "") {
+            tracing::warn!(%error, "/memory cannot be marked as saved, and will be saved again");
+        }
+    }
+
+    /// Lets the sandbox's disk be removed, whatever is in its clone.
     pub(crate) fn mark_memory_settled(&self) {
         self.is_memory_settled.store(true, Ordering::SeqCst);
     }
 
-    /// Returns whether its work is now on the host.
+    /// Brings the clone up to date after a wake. The sandbox works without that, so a failure is
+    /// only a notice, which is sent to the owner and returned.
+    pub(crate) async fn update_memory(
+        self: &Arc<Self>,
+        guest: Guest,
+        was_saved: bool,
+    ) -> Option<String> {
+        self.spec.memory.as_ref()?;
+        let lease = Lease::new(self.clone(), guest);
+        let updated = tokio::select! {
+            updated = self.shared.memory_sync.arrive(&lease, was_saved) => updated,
+            () = self.deleted() => return None,
+        };
+        let error = updated.err()?;
+        let notice = format!("/memory is not up to date: {error}");
+        self.notify(notice.clone()).await;
+        Some(notice)
+    }
+
+    /// A lease for syncing, if the sandbox has a memory and its guest can run now.
+    fn lease_for_memory(self: &Arc<Self>) -> Option<Lease> {
+        let lease = self.hold()?;
+        if self.spec.memory.is_none() || self.is_stalled() {
+            return None;
+        }
+        Some(lease)
+    }
+
+    /// Saves the clone before the sandbox stops running. Returns whether all of its work is now on
+    /// the host.
+    pub(crate) async fn save_memory(self: &Arc<Self>) -> bool {
+        let Some(lease) = self.lease_for_memory() else {
+            return false;
+        };
+        let saved = tokio::select! {
+            saved = self.shared.memory_sync.save(&lease) => saved,
+            () = self.deleted() => return false,
+        };
+        match saved {
+            Ok(is_complete) => is_complete,
+            Err(error) => {
+                let notice = format!(
+                    "what is new in /memory is not saved, and stays in the sandbox: {error}"
+                );
+                self.notify(notice).await;
+                false
+            }
+        }
+    }
+
+    /// Settles the memory of a throwaway that is about to be destroyed. Returns whether it could.
+    pub(crate) async fn settle_memory_if_awake(self: &Arc<Self>) -> bool {
+        match self.lease_for_memory() {
+            Some(lease) => self.settle_memory(&lease).await,
+            None => false,
+        }
+    }
+
+    /// Wakes the sandbox if its memory needs that. If it cannot run, its memory stays unsettled,
+    /// and so its disk is kept.
+    pub(super) async fn settle_memory_before_delete(&self) {
+        if !self.may_have_unsaved_memory() || self.is_being_deleted() {
+            return;
+        }
+        match self.wake().await {
+            Ok(lease) => {
+                self.settle_memory(&lease).await;
+            }
+            Err(error) => {
+                tracing::warn!(sandbox = %self.id, %error, "cannot wake in order to save /memory");
+            }
+        }
+    }
+
+    /// Returns whether the clone's work is now on the host.
     async fn settle_memory(&self, lease: &Lease) -> bool {
         let settled = tokio::select! {
             settled = self.shared.memory_sync.save_or_keep(lease) => settled,
@@ -122,89 +141,58 @@ impl Sandbox {
                 }
                 true
             }
-            Err(reason) => {
-                tracing::warn!(sandbox = %self.id, %reason, "/memory can be neither saved nor copied out");
+            Err(error) => {
+                tracing::warn!(
+                    sandbox = %self.id,
+                    %error,
+                    "/memory can be neither saved nor copied out"
+                );
                 false
             }
         }
     }
 
-    /// Wakes it if it must. If it cannot run, its memory stays unsettled, and so its disk is kept.
-    pub(crate) async fn save_before_deleting(&self) {
-        if !self.may_have_unsaved_memory() || *self.doomed.borrow() {
-            return;
-        }
-        match self.wake().await {
-            Ok(lease) => {
-                self.settle_memory(&lease).await;
-            }
-            Err(error) => {
-                tracing::warn!(sandbox = %self.id, %error, "cannot wake in order to save /memory")
-            }
-        }
-    }
-
-    /// For a sandbox that is being destroyed, once its machine has ended. It may be repeated after a crash.
+    /// Removes the disk of a sandbox with a memory, or keeps it if the memory is not settled. Call
+    /// this during a delete, once the machine has ended. It may be repeated after a crash.
     pub(crate) async fn release_disk(&self) -> Result<(), Error> {
         if self.spec.memory.is_none() {
             return Ok(());
         }
         if self.may_have_unsaved_memory() && !self.is_memory_settled.load(Ordering::SeqCst) {
-            self.keep_disk().await?;
+            self.keep_disk_as_snapshot().await?;
         }
-        // The disk goes before the rest, so that a folder which a crash leaves half removed has nothing to keep.
+        // The disk goes before the other files, so that a folder which a crash leaves half
+        // removed has nothing to keep.
         let disk = self.folder.join(DISK);
-        blocking(move || layout::unless_missing(fs::remove_file(disk))).await
+        host_io(move || layout::ignore_missing(fs::remove_file(disk))).await
     }
 
-    /// Makes the disk a snapshot. It is linked and not copied, so this needs no room and meets no quota.
-    async fn keep_disk(&self) -> Result<(), Error> {
-        // The id comes from the sandbox's, so that a second try makes no second snapshot.
-        let id = SnapshotId::from(self.id.replacen('s', "n", 1));
-        let folder = self.shared.settings.folder_of_snapshot(&id);
+    /// The disk is linked and not copied, so this needs no room and meets no quota.
+    async fn keep_disk_as_snapshot(&self) -> Result<(), Error> {
+        let snapshot = self.kept_disk_record();
+        let folder = self.shared.settings.snapshot_folder(&snapshot.id);
         if folder.exists() {
             return Ok(());
         }
-        let labels = [(KEPT_DISK_LABEL.to_owned(), String::new())].into();
-        let spec = Spec {
-            labels,
-            throwaway: false,
-            ..self.spec.clone()
-        };
-        let snapshot = Snapshot {
-            id,
-            owner: self.owner.clone(),
-            name: None,
-            spec: SnapshotSpec {
-                sandbox: self.id.to_string(),
-                spec: spec.clone(),
-                ram: false,
-                seed: None,
-            },
-            created_at: dormouse_base::now(),
-        };
         match self.shared.store.add_snapshot(&snapshot).await {
             Ok(()) | Err(dormouse_store::Error::Taken) => {}
             Err(error) => return Err(error.into()),
         }
 
         let staging = self.shared.scratch.folder()?;
+        let spec = snapshot.spec.spec;
         let from = self.folder.clone();
         let to = staging.to_path_buf();
-        blocking(move || {
-            layout::share_disks(&spec, &from, &to)?;
-            fs::hard_link(from.join(DISK), to.join(DISK))?;
-            if layout::is_native(&from) {
-                layout::mark_native(&to)?;
-            }
+        host_io(move || {
+            layout::link_all_disks(&spec, &from, &to)?;
             layout::make_durable(&to)?;
-            fs::rename(&to, &folder)?;
-            layout::sync(folder.parent().unwrap_or(&folder))
+            layout::rename_durably(&to, &folder)
         })
         .await?;
 
         let notice = format!(
-            "/memory of sandbox {} could not be saved, so its disk is kept as unsaved work {} until it can be read",
+            "/memory of sandbox {} could not be saved, \
+             so its disk is kept as unsaved work {} until it can be read",
             self.id, snapshot.id
         );
         self.shared
@@ -212,5 +200,26 @@ impl Sandbox {
             .disk_is_kept(&self.owner, notice.clone());
         self.notify(notice).await;
         Ok(())
+    }
+
+    fn kept_disk_record(&self) -> Snapshot {
+        let spec = Spec {
+            labels: [(KEPT_DISK_LABEL.to_owned(), String::new())].into(),
+            throwaway: false,
+            ..self.spec.clone()
+        };
+        Snapshot {
+            // The id comes from the sandbox's, so that a second try makes no second snapshot.
+            id: SnapshotId::from(self.id.replacen('s', "n", 1)),
+            owner: self.owner.clone(),
+            name: None,
+            spec: SnapshotSpec {
+                sandbox: self.id.clone(),
+                spec,
+                ram: false,
+                seed: None,
+            },
+            created_at: dormouse_base::now(),
+        }
     }
 }

@@ -1,114 +1,92 @@
-//! The handle on one sandbox: its record, its status, and the ways of asking its task for something.
+//! The handle on one sandbox: its record, its status, and the ways of asking its task for a step.
+//!
+//! A handle never starts or ends a machine itself. It sends a [`Request`] to the task in
+//! `lifecycle`, of which it knows only the inbox. The parts of this module each add one subject
+//! to [`Sandbox`], and `shared` has what all the handles of a home have in common.
+
+mod abandoned;
+mod claim;
+mod egress;
+mod holds;
+mod hooks;
+mod ingress;
+mod lease;
+mod lifetime;
+mod memory;
+mod policy;
+mod services;
+mod shared;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use dormouse_base::{SandboxId, UserId};
 use dormouse_gateway::audit;
-use dormouse_link::message::{CA_BUNDLE, CA_FILE, JAVA_TRUST, Process, Spawn};
+use dormouse_link::message::Identity;
 use dormouse_store::SandboxRow;
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::Instant;
 
-use crate::ingress::MAX_VISITS;
-use crate::instant::Slot;
-use crate::lifetime::Clock;
+pub use self::claim::Claim;
+use self::claim::CopySlot;
+pub use self::holds::Hold;
+pub use self::hooks::{Hooks, MemorySync, MemorySyncError, Observer};
+pub use self::ingress::Visit;
+pub use self::lease::Lease;
+pub use self::memory::KEPT_DISK_LABEL;
+pub use self::policy::Draft;
+use self::policy::PolicyState;
+pub use self::services::{GuestConnection, GuestListener, HostService, MEMORY_HOST, STORAGE_HOST};
+use self::shared::DiskLimit;
+pub use self::shared::{Gate, PooledVm, Room, SMALL_WRITE, ShapeSpec, Shared};
+use self::usage::History;
+pub use self::usage::Sample;
+use crate::error::{Error, MAX_VISITS};
+use crate::layout::{RAM, UNTOUCHED};
 use crate::plan::Request;
-use crate::quota::disk::DiskLimit;
-use crate::registry::Shared;
-use crate::rules::Rules;
-use crate::usage::History;
-use crate::{Attachment, Error, Guest, Hold, Spec};
+use crate::spec::{Lifetime, Spec};
+use crate::status::{State, Status};
+use crate::{disk_usage, environment, identity};
 
-/// For programs that bring roots of their own: these take the place of those roots, and the next add to them.
-const BUNDLE_VARIABLES: [&str; 8] = [
-    "SSL_CERT_FILE",
-    "REQUESTS_CA_BUNDLE",
-    "PIP_CERT",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "CARGO_HTTP_CAINFO",
-    "AWS_CA_BUNDLE",
-    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
-];
-const CA_VARIABLES: [&str; 2] = ["NODE_EXTRA_CA_CERTS", "DENO_CERT"];
+const INBOX_SIZE: usize = 64;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum State {
-    Starting,
-    Awake,
-    /// Its RAM is saved, and it has no process.
-    Asleep,
-    /// Only the disk exists.
-    Cold,
-    /// Cold, because the VM did not boot or ended by itself. The next use boots it again.
-    Failed,
-}
-
-impl State {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Starting => "starting",
-            Self::Awake => "awake",
-            Self::Asleep => "asleep",
-            Self::Cold => "cold",
-            Self::Failed => "failed",
-        }
-    }
-}
-
-#[derive(Clone)]
-pub struct Status {
-    pub state: State,
-    pub failure: Option<String>,
-    pub vmm_pid: Option<u32>,
-    /// How long it took to come up, when this server saw it.
-    pub boot_ms: Option<u64>,
-    /// Whether that was from saved RAM.
-    pub restored: bool,
-    /// Why it was not, if it should have been.
-    pub notice: Option<String>,
-    /// Paused until the host's disk has room.
-    pub stalled: bool,
-    /// While it is awake. Using this keeps nothing awake.
-    pub guest: Option<Guest>,
-}
-
-impl Status {
-    pub(crate) fn new(state: State) -> Self {
-        Self {
-            state,
-            failure: None,
-            vmm_pid: None,
-            boot_ms: None,
-            restored: false,
-            notice: None,
-            stalled: false,
-            guest: None,
-        }
-    }
-}
-
-pub(crate) struct Ask {
+/// A request on its way to a sandbox's task.
+pub(crate) struct Message {
     pub request: Request,
-    /// For [`Request::Copy`].
+    /// Where the files go, for [`Request::Copy`] and [`Request::Lend`].
     pub destination: Option<Destination>,
-    pub sent: Instant,
-    pub reply: oneshot::Sender<Result<Answer, Error>>,
+    pub sent_at: Instant,
+    pub reply: oneshot::Sender<Result<Reply, Error>>,
 }
 
+/// An empty folder that is to be filled with a sandbox's files.
 pub(crate) struct Destination {
     pub folder: PathBuf,
-    pub ram: bool,
+    pub with_ram: bool,
 }
 
+impl Destination {
+    pub fn disks_only(folder: &Path) -> Self {
+        Self {
+            folder: folder.to_owned(),
+            with_ram: false,
+        }
+    }
+}
+
+/// What a sandbox's task answers. Each field belongs to one kind of request.
 #[derive(Default)]
-pub(crate) struct Answer {
+pub(crate) struct Reply {
+    /// For a use: the lease on the running guest.
     pub lease: Option<Lease>,
+    /// For a use that woke the sandbox: what went wrong on the way.
     pub notice: Option<String>,
+    /// For a copy: how long the guest's processes were frozen.
     pub paused: Duration,
 }
 
@@ -116,63 +94,74 @@ pub struct Sandbox {
     pub id: SandboxId,
     pub owner: UserId,
     pub name: Option<String>,
-    /// Its policy and its lifetime are left empty, since those can change: ask [`Sandbox::policy`] and
-    /// [`Sandbox::lifetime`].
+    /// The stored spec, with its policy and lifetime left empty since those can change. Ask
+    /// [`Sandbox::policy`] and [`Sandbox::lifetime`] for them.
     pub spec: Spec,
     pub audit: Arc<audit::Log>,
-    pub(crate) rules: Rules,
-    pub(crate) clock: Clock,
-    pub(crate) visits: Arc<Semaphore>,
     pub created_at: i64,
     pub(crate) folder: PathBuf,
     pub(crate) shared: Arc<Shared>,
     pub(crate) status: watch::Sender<Status>,
+    /// How many leases are keeping the sandbox awake.
     pub(crate) leases: watch::Sender<usize>,
-    /// Set by a delete, so that it need not wait for a boot or a halt.
-    pub(crate) doomed: watch::Sender<bool>,
-    /// While its task waits at a backup's gate: whether it is still, and so frozen if need be.
-    pub(crate) stillness: watch::Sender<Option<Result<(), Error>>>,
-    /// Alive while a backup has yet to read its disk as that is now.
-    pub(crate) claim: Mutex<Weak<Slot>>,
-    pub(crate) disk_limit: watch::Sender<Option<DiskLimit>>,
-    pub(crate) holds: Mutex<Vec<Hold>>,
-    /// The ids of processes that are to be ended as soon as it runs.
-    pub(crate) abandoned: watch::Sender<Vec<String>>,
-    pub(crate) history: Mutex<History>,
-    /// Whether the work in its clone of a memory is on the host, or has been given up, so that its disk may go.
-    pub(crate) is_memory_settled: AtomicBool,
+    /// Set while the task waits at a backup's gate: whether the sandbox has come to a standstill.
+    pub(crate) standstill: watch::Sender<Option<Result<(), Error>>>,
+    inbox: mpsc::Sender<Message>,
+    /// Set at the start of a delete, so that the delete need not wait for a boot or a halt.
+    deleting: watch::Sender<bool>,
+    policy: PolicyState,
+    lifetime: watch::Sender<Option<Lifetime>>,
+    /// Held through each change of the lifetime, so that a deadline and a request never cross.
+    changing_lifetime: tokio::sync::Mutex<()>,
+    /// A permit for each further connection to the sandbox's ports.
+    visits: Arc<Semaphore>,
+    /// Alive while a backup has yet to read the disk as it is now.
+    backup_claim: Mutex<Weak<CopySlot>>,
+    disk_limit: watch::Sender<Option<DiskLimit>>,
+    holds: Mutex<Vec<Hold>>,
+    /// The ids of the processes that are to be ended as soon as the sandbox runs.
+    abandoned: watch::Sender<Vec<String>>,
+    history: Mutex<History>,
+    /// Whether the work in the sandbox's clone of its memory is on the host or has been given up,
+    /// so that the disk may be removed.
+    is_memory_settled: AtomicBool,
     last_used: Mutex<Instant>,
     last_visitor: Mutex<Option<String>>,
-    inbox: mpsc::Sender<Ask>,
 }
 
 impl Sandbox {
+    /// Makes the handle, and the inbox for its task.
     pub(crate) fn new(
         shared: Arc<Shared>,
         row: SandboxRow<Spec>,
         status: Status,
         holds: Vec<Hold>,
-    ) -> (Arc<Self>, mpsc::Receiver<Ask>) {
-        let (inbox, asks) = mpsc::channel(64);
-        let SandboxRow {
-            id,
-            owner,
-            name,
-            mut spec,
-            created_at,
-            ..
-        } = row;
+    ) -> (Arc<Self>, mpsc::Receiver<Message>) {
+        let (sender, inbox) = mpsc::channel(INBOX_SIZE);
+        let mut spec = row.spec;
+        let policy = std::mem::take(&mut spec.policy);
+        let lifetime = spec.lifetime.take();
+        let audit = audit::Log::new(shared.settings.audit_folder(&row.id));
+        let folder = shared.settings.sandbox_folder(&row.id);
         let sandbox = Self {
-            audit: audit::Log::new(shared.settings.folder_of_audit(&id)),
-            rules: Rules::new(std::mem::take(&mut spec.policy)),
-            clock: Clock::new(spec.lifetime.take()),
-            visits: Arc::new(Semaphore::new(MAX_VISITS)),
-            folder: shared.settings.folder_of(&id),
+            id: row.id,
+            owner: row.owner,
+            name: row.name,
+            spec,
+            audit,
+            created_at: row.created_at,
+            folder,
+            shared,
             status: watch::Sender::new(status),
             leases: watch::Sender::new(0),
-            doomed: watch::Sender::new(false),
-            stillness: watch::Sender::new(None),
-            claim: Mutex::default(),
+            standstill: watch::Sender::new(None),
+            inbox: sender,
+            deleting: watch::Sender::new(false),
+            policy: PolicyState::new(policy),
+            lifetime: watch::Sender::new(lifetime),
+            changing_lifetime: tokio::sync::Mutex::default(),
+            visits: Arc::new(Semaphore::new(MAX_VISITS)),
+            backup_claim: Mutex::default(),
             disk_limit: watch::Sender::new(None),
             holds: Mutex::new(holds),
             abandoned: watch::Sender::default(),
@@ -180,304 +169,263 @@ impl Sandbox {
             is_memory_settled: AtomicBool::new(false),
             last_used: Mutex::new(Instant::now()),
             last_visitor: Mutex::default(),
-            id,
-            owner,
-            name,
-            spec,
-            created_at,
-            shared,
-            inbox,
         };
-        (Arc::new(sandbox), asks)
+        (Arc::new(sandbox), inbox)
     }
 
-    pub(crate) fn is_seen_by(&self, user: &str) -> bool {
-        self.owner == user && !self.spec.spare
+    pub(crate) fn is_visible_to(&self, user: &UserId) -> bool {
+        self.owner == *user && !self.spec.spare
     }
 
-    /// Records the key or device that is working in the sandbox directly, as in a terminal. It is not stored.
-    pub fn set_last_visitor(&self, credential: Option<&str>) {
-        *self
-            .last_visitor
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = credential.map(Into::into);
+    fn name_or_id(&self) -> &str {
+        self.name.as_deref().unwrap_or(self.id.as_str())
     }
 
-    pub fn last_visitor(&self) -> Option<String> {
-        self.last_visitor
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .clone()
+    /// The error for a request that finds the sandbox deleted.
+    pub(crate) fn not_found(&self) -> Error {
+        Error::NotFound(self.name_or_id().to_owned())
     }
 
-    /// Asking keeps nothing awake.
+    /// The sandbox's status. Asking does not keep it awake.
     pub fn status(&self) -> Status {
         self.status.borrow().clone()
     }
 
-    /// Returns once the sandbox is paused for want of disk, which may be at once or never.
-    pub async fn stalled(&self) {
-        let _ = self
-            .status
-            .subscribe()
-            .wait_for(|status| status.stalled)
-            .await;
+    pub(crate) fn state(&self) -> State {
+        self.status.borrow().state
     }
 
-    pub async fn unstalled(&self) {
-        let _ = self
-            .status
-            .subscribe()
-            .wait_for(|status| !status.stalled)
-            .await;
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.status.borrow().stalled
     }
 
-    /// Returns once it is no longer asleep, which may be at once or never.
-    pub async fn stirred(&self) {
-        let _ = self
-            .status
-            .subscribe()
-            .wait_for(|status| status.state != State::Asleep)
-            .await;
+    pub(crate) fn is_leased(&self) -> bool {
+        *self.leases.borrow() > 0
     }
 
-    /// Returns once it is being deleted.
-    pub async fn deleted(&self) {
-        let _ = self.doomed.subscribe().wait_for(|&doomed| doomed).await;
+    pub(crate) fn is_being_deleted(&self) -> bool {
+        *self.deleting.borrow()
+    }
+
+    pub(crate) fn mark_deleting(&self) {
+        self.deleting.send_replace(true);
+    }
+
+    /// The sandbox's deadline, if it follows E2B's rules.
+    pub fn lifetime(&self) -> Option<Lifetime> {
+        *self.lifetime.borrow()
+    }
+
+    /// The bytes of the host's disk that the sandbox's writable disk takes.
+    pub fn disk_used(&self) -> u64 {
+        disk_usage::of_disk(&self.folder)
+    }
+
+    /// Whether the sandbox was made from a spare and has not run since, so that nobody can have
+    /// changed anything in it.
+    pub fn is_untouched_spare(&self) -> bool {
+        self.folder.join(RAM).join(UNTOUCHED).exists()
+    }
+
+    /// What the guest has printed on its console.
+    pub fn console(&self) -> Vec<u8> {
+        dormouse_vmm::read_console(&self.folder)
     }
 
     pub(crate) fn last_used(&self) -> Instant {
-        *self
-            .last_used
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+        *self.last_used.lock()
     }
 
     pub(crate) fn mark_used(&self) {
-        *self
-            .last_used
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = Instant::now();
+        *self.last_used.lock() = Instant::now();
     }
 
+    /// The key or device that last worked in the sandbox directly, as in a terminal.
+    pub fn last_visitor(&self) -> Option<String> {
+        self.last_visitor.lock().clone()
+    }
+
+    /// Sets [`Sandbox::last_visitor`], which is not stored.
+    pub fn set_last_visitor(&self, credential: Option<&str>) {
+        *self.last_visitor.lock() = credential.map(str::to_owned);
+    }
+
+    /// Returns once the sandbox is paused for want of disk, which may be at once or never.
+    pub async fn stalled(&self) {
+        self.wait_for_status(|status| status.stalled).await;
+    }
+
+    /// Returns once the sandbox is not paused for want of disk.
+    pub async fn unstalled(&self) {
+        self.wait_for_status(|status| !status.stalled).await;
+    }
+
+    /// Returns once the sandbox is in any state but [`State::Asleep`], which may be at once or
+    /// never.
+    pub async fn no_longer_asleep(&self) {
+        self.wait_for_status(|status| status.state != State::Asleep)
+            .await;
+    }
+
+    /// Returns once the sandbox is awake, and its guest is open to callers.
+    pub(crate) async fn guest_available(&self) {
+        self.wait_for_status(|status| status.guest.is_some()).await;
+    }
+
+    async fn wait_for_status(&self, is_reached: fn(&Status) -> bool) {
+        // This cannot fail, since the sandbox holds the sender.
+        let _ = self.status.subscribe().wait_for(is_reached).await;
+    }
+
+    /// Returns once the sandbox is being deleted.
+    pub async fn deleted(&self) {
+        let _ = self
+            .deleting
+            .subscribe()
+            .wait_for(|&deleting| deleting)
+            .await;
+    }
+
+    /// Sets the status. If the state changes, the [`Observer`] hears of that first.
     pub(crate) async fn announce(&self, status: Status) {
-        // An adopted sandbox was awake all along.
-        if status.state != self.status().state {
+        // The state does not change for an adopted sandbox, which was awake all along.
+        if status.state != self.state() {
             self.shared.observer.changed(&self.id, &status).await;
         }
         self.status.send_replace(status);
     }
 
-    /// Tells its owner, in its chat if it has one.
+    /// Tells the sandbox's owner of a problem, in its chat if it has one.
     pub async fn notify(&self, text: String) {
-        tracing::warn!("sandbox {}: {text}", self.id);
+        tracing::warn!(sandbox = %self.id, notice = %text, "owner notified");
         self.shared.observer.notice(&self.id, text).await;
     }
 
-    /// Restores or boots it if it is not running.
+    /// Takes a lease. If the sandbox is not running, this restores or boots it first.
     pub async fn wake(&self) -> Result<Lease, Error> {
-        let Answer { lease, notice, .. } = self.ask(Request::Use).await?;
-        let mut lease = lease.ok_or_else(|| self.gone())?;
-        lease.notice = notice;
+        let reply = self.request(Request::Use).await?;
+        let mut lease = reply.lease.ok_or_else(|| self.not_found())?;
+        lease.notice = reply.notice;
         Ok(lease)
     }
 
-    /// A lease if it is awake. Unlike [`Sandbox::wake`] this does not wait behind a sleep that has been asked for.
+    /// Takes a lease if the sandbox is awake. Unlike [`Sandbox::wake`], this does not queue behind
+    /// a sleep that has been requested.
     pub fn hold(self: &Arc<Self>) -> Option<Lease> {
-        self.status()
-            .guest
-            .map(|guest| Lease::new(self.clone(), guest))
+        let guest = self.status().guest?;
+        Some(Lease::new(self.clone(), guest))
     }
 
-    /// Waits a little for work in progress, and refuses if there still is some, unless `force` is set. With `cold` it
-    /// keeps only its disk. Its holds end.
+    /// Puts the sandbox to sleep, and ends its holds. With `cold` it keeps only its disk.
+    ///
+    /// Without `force`, this waits a little for work in progress, and refuses if some remains.
     pub async fn sleep(&self, force: bool, cold: bool) -> Result<(), Error> {
-        self.ask(Request::Sleep { force, cold }).await.map(drop)
+        self.request(Request::Sleep { force, cold }).await?;
+        Ok(())
     }
 
-    /// Fills the empty `folder` with its disk and RAM as they are at one instant. Returns how long it stood still.
-    pub(crate) async fn copy_into(&self, folder: &Path, ram: bool) -> Result<Duration, Error> {
+    /// Fills the empty `folder` with the sandbox's files as they are at one instant. Returns how
+    /// long its processes were frozen.
+    pub(crate) async fn copy_into(&self, folder: &Path, with_ram: bool) -> Result<Duration, Error> {
         // Nobody would end an abandoned process in the copy.
-        if ram && !self.abandoned.borrow().is_empty() {
+        if with_ram && self.has_abandoned_processes() {
             self.wake_for_new_work().await?;
         }
-        Ok(self
-            .ask_with(
-                Request::Copy,
-                Some(Destination {
-                    folder: folder.to_owned(),
-                    ram,
-                }),
-            )
-            .await?
-            .paused)
+        let destination = Destination {
+            folder: folder.to_owned(),
+            with_ram,
+        };
+        let reply = self.request_into(Request::Copy, Some(destination)).await?;
+        Ok(reply.paused)
     }
 
-    /// What is new in its memory is saved first, or else kept.
+    /// Deletes the sandbox. What is new in its memory is saved first, or else kept.
     pub async fn delete(&self) -> Result<(), Error> {
-        self.save_before_deleting().await;
-        self.destroy().await
+        self.settle_memory_before_delete().await;
+        self.request_delete().await
     }
 
-    /// Deletes it with nothing saved.
+    /// Deletes the sandbox with nothing saved.
     pub async fn discard(&self) -> Result<(), Error> {
         self.mark_memory_settled();
-        self.destroy().await
+        self.request_delete().await
     }
 
-    async fn destroy(&self) -> Result<(), Error> {
-        self.doomed.send_replace(true);
-        self.ask(Request::Delete).await.map(drop)
+    async fn request_delete(&self) -> Result<(), Error> {
+        self.mark_deleting();
+        self.request(Request::Delete).await?;
+        Ok(())
     }
 
-    pub(crate) async fn ask(&self, request: Request) -> Result<Answer, Error> {
-        self.ask_with(request, None).await
+    /// Sends a request to the sandbox's task, and waits for the reply.
+    pub(crate) async fn request(&self, request: Request) -> Result<Reply, Error> {
+        self.request_into(request, None).await
     }
 
-    pub(crate) async fn ask_with(
+    /// A stalled sandbox may not answer for a long time, so only a delete waits for it.
+    async fn request_into(
         &self,
         request: Request,
         destination: Option<Destination>,
-    ) -> Result<Answer, Error> {
-        let (reply, answer) = oneshot::channel();
-        let asked = async {
-            self.inbox
-                .send(Ask {
-                    request,
-                    destination,
-                    sent: Instant::now(),
-                    reply,
-                })
-                .await
-                .map_err(|_| self.gone())?;
-            answer.await.unwrap_or_else(|_| Err(self.gone()))
-        };
+    ) -> Result<Reply, Error> {
         tokio::select! {
             biased;
             () = self.stalled(), if request != Request::Delete => Err(Error::Stalled),
-            answer = asked => answer,
+            reply = self.send_and_wait(request, destination) => reply,
         }
     }
 
-    pub(crate) fn gone(&self) -> Error {
-        Error::NotFound(self.name.clone().unwrap_or_else(|| self.id.to_string()))
+    async fn send_and_wait(
+        &self,
+        request: Request,
+        destination: Option<Destination>,
+    ) -> Result<Reply, Error> {
+        let (reply, receiver) = oneshot::channel();
+        let message = Message {
+            request,
+            destination,
+            sent_at: Instant::now(),
+            reply,
+        };
+        // The task ends only when the sandbox has been deleted.
+        if self.inbox.send(message).await.is_err() {
+            return Err(self.not_found());
+        }
+        receiver.await.unwrap_or_else(|_| Err(self.not_found()))
     }
 
-    pub fn console(&self) -> Vec<u8> {
-        dormouse_vmm::read_console(&self.folder)
-    }
-
-    /// Those of the secrets that it was given which exist now.
+    /// Those of the secrets named in the spec that exist now.
     pub async fn secrets(&self) -> Result<Vec<dormouse_secrets::Secret>, Error> {
-        Ok(self
-            .shared
-            .secrets
-            .named(&self.owner, &self.spec.secrets)
-            .await?)
+        let secrets = &self.shared.secrets;
+        Ok(secrets.named(&self.owner, &self.spec.secrets).await?)
     }
 
-    /// What every process gets. Nothing here comes from the server's own environment.
+    /// The variables that every process gets. None comes from the server's own environment.
     pub async fn environment(&self) -> Result<BTreeMap<String, String>, Error> {
-        let e2b = [
-            ("E2B_SANDBOX", "true"),
-            ("E2B_SANDBOX_ID", &self.id),
-            ("E2B_TEMPLATE_ID", &self.spec.template),
-        ];
-        let placeholders = self
-            .secrets()
-            .await?
-            .into_iter()
-            .map(|secret| (secret.name, secret.placeholder));
-        Ok(variables_of(&self.spec.image)
-            .chain(e2b.map(|(name, value)| (name.into(), value.into())))
-            .chain(self.may_be_inspected().then(java_trust))
-            .chain(placeholders)
-            .chain(self.spec.env.clone())
-            .collect())
-    }
-}
+        let secrets = self.secrets().await?;
 
-/// Java announces this variable at every start, so it is set only where it is needed.
-pub(crate) fn java_trust() -> (String, String) {
-    (
-        "JAVA_TOOL_OPTIONS".into(),
-        format!("-Djavax.net.ssl.trustStore={JAVA_TRUST}"),
-    )
-}
-
-/// What the processes of every sandbox of a template get.
-pub(crate) fn variables_of(image: &crate::Image) -> impl Iterator<Item = (String, String)> + use<> {
-    let trust = BUNDLE_VARIABLES
-        .map(|name| (name, CA_BUNDLE))
-        .into_iter()
-        .chain(CA_VARIABLES.map(|name| (name, CA_FILE)));
-    trust
-        .map(|(name, value)| (name.into(), value.into()))
-        .chain(image.env.clone())
-}
-
-/// A running guest, which does not fall idle while this exists.
-pub struct Lease {
-    pub guest: Guest,
-    pub sandbox: Arc<Sandbox>,
-    /// For the one whose request woke it: why its processes are gone.
-    pub notice: Option<String>,
-    working: AtomicBool,
-}
-
-impl Lease {
-    pub(crate) fn new(sandbox: Arc<Sandbox>, guest: Guest) -> Self {
-        sandbox.leases.send_modify(|count| *count += 1);
-        Self {
-            guest,
-            sandbox,
-            notice: None,
-            working: AtomicBool::new(true),
+        // Each group overrides those before it.
+        let mut variables = environment::of_image(&self.spec.image);
+        variables.insert("E2B_SANDBOX".into(), "true".into());
+        variables.insert("E2B_SANDBOX_ID".into(), self.id.to_string());
+        variables.insert("E2B_TEMPLATE_ID".into(), self.spec.template.clone());
+        if self.may_be_inspected() {
+            environment::add_java_trust(&mut variables);
         }
-    }
-
-    /// Lets the sandbox sleep while its holder waits for a person, if the work would go on after that.
-    pub fn set_waiting(&self, waiting: bool) {
-        self.set_working(!(waiting && self.guest.keeps_ram));
-    }
-
-    /// While it is not working it keeps nothing awake, and its guest may be suspended at any time.
-    fn set_working(&self, working: bool) {
-        if self.working.swap(working, Ordering::SeqCst) != working {
-            self.sandbox
-                .leases
-                .send_modify(|count| *count = if working { *count + 1 } else { *count - 1 });
+        for secret in secrets {
+            variables.insert(secret.name, secret.placeholder);
         }
+        variables.extend(self.spec.env.clone());
+        Ok(variables)
     }
 
-    /// Starts a process with the sandbox's variables under its own. An empty `user` means the template's.
-    pub async fn spawn(&self, spawn: Spawn) -> Result<Process, Error> {
-        self.guest.spawn(self.complete(spawn).await?).await
-    }
-
-    /// The same, with its output from the start.
-    pub async fn spawn_attached(&self, spawn: Spawn) -> Result<Attachment, Error> {
-        self.guest.spawn_attached(self.complete(spawn).await?).await
-    }
-
-    async fn complete(&self, mut spawn: Spawn) -> Result<Spawn, Error> {
-        spawn.env = self
-            .sandbox
-            .environment()
-            .await?
-            .into_iter()
-            .chain(spawn.env)
-            .collect();
-        spawn.cwd = spawn.cwd.or(self.sandbox.spec.image.workdir.clone());
-        if spawn.user.is_empty() {
-            spawn.user.clone_from(&self.sandbox.spec.user);
+    /// What the guest is told as it boots or resumes. It includes the time, so send it at once.
+    pub(crate) fn identity(&self) -> Identity {
+        let hostname = self.name_or_id().replace(['_', '.'], "-");
+        Identity {
+            machine_id: self.spec.machine_id.clone(),
+            disk_limit: self.disk_limit(),
+            ..identity::anonymous(&hostname, &self.shared.gateway)
         }
-        Ok(spawn)
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        self.set_working(false);
     }
 }

@@ -1,7 +1,7 @@
 //! Connections that a guest makes to the host's own services, under `.dormouse.internal`.
 //!
 //! This crate only accepts them, as a socket would. Whoever holds the [`GuestListener`] answers.
-//! The caller is known by the link that a connection came over, and by nothing that the guest says.
+//! A caller is known by the link that its connection came over, never by what the guest says.
 
 use std::sync::Arc;
 
@@ -9,7 +9,8 @@ use dormouse_gateway::Io;
 use dormouse_link::message::TOOLS_HOST;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{Sandbox, Spec};
+use super::Sandbox;
+use crate::spec::Spec;
 
 /// The host name under which a guest's git reaches its memory.
 pub const MEMORY_HOST: &str = "memory.dormouse.internal";
@@ -31,7 +32,7 @@ pub enum HostService {
 
 impl HostService {
     /// The service at `host`, if a sandbox with `spec` may use it.
-    pub(crate) fn at(host: &str, spec: &Spec) -> Option<Self> {
+    pub(super) fn at(host: &str, spec: &Spec) -> Option<Self> {
         match (host, &spec.memory) {
             (TOOLS_HOST, _) => Some(Self::Tools),
             (MEMORY_HOST, Some(_)) => Some(Self::Memory),
@@ -50,6 +51,23 @@ pub struct GuestConnection {
 }
 
 impl GuestConnection {
+    /// Also returns a receiver that completes once the connection has been served. Dropping the
+    /// receiver cuts the connection short.
+    pub(super) fn new(
+        sandbox: Arc<Sandbox>,
+        service: HostService,
+        stream: Box<dyn Io>,
+    ) -> (Self, oneshot::Receiver<()>) {
+        let (served, receiver) = oneshot::channel();
+        let connection = Self {
+            sandbox,
+            service,
+            stream,
+            served,
+        };
+        (connection, receiver)
+    }
+
     /// Runs `handler` on the stream, and drops it if the guest's link ends first.
     pub async fn serve<F: Future<Output = ()>>(mut self, handler: impl FnOnce(Box<dyn Io>) -> F) {
         tokio::select! {
@@ -57,18 +75,4 @@ impl GuestConnection {
             () = self.served.closed() => {}
         }
     }
-}
-
-/// Hands a connection to the listener, and returns once it has been served.
-pub(crate) async fn hand_over(sandbox: &Arc<Sandbox>, service: HostService, stream: Box<dyn Io>) {
-    let (served, finished) = oneshot::channel();
-    let connection = GuestConnection {
-        sandbox: sandbox.clone(),
-        service,
-        stream,
-        served,
-    };
-    // Without a listener the connection is dropped, and the guest tries again.
-    let _ = sandbox.shared.guest_connections.send(connection);
-    let _ = finished.await;
 }

@@ -1,22 +1,25 @@
-//! What each sandbox takes of the host. It is measured from outside, so a guest cannot lie about it.
+//! What a sandbox takes of the host. It is measured from outside, so a guest cannot lie about it.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dormouse_vmm::{Limits, Machine, Usage};
+use tokio::time::sleep;
 
-use crate::Sandbox;
-use crate::layout::{self, DISK};
+use super::Sandbox;
 
-const SAMPLE_EVERY: Duration = Duration::from_secs(5);
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_SAMPLES: usize = 120;
+/// A guest is quiet once its VMM takes less than a tenth of a CPU for this long.
+const QUIET_PERIOD: Duration = Duration::from_millis(500);
+const QUIET_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Sample {
-    /// Milliseconds since 1970.
+    /// When the sample was taken, in Unix milliseconds.
     pub time: i64,
-    /// Of all of its CPUs together, since the sample before.
+    /// How much of all its CPUs together the sandbox has used since the sample before.
     pub cpu_percent: f64,
     pub own_ram: u64,
     pub shared_ram: u64,
@@ -26,77 +29,89 @@ pub struct Sample {
 #[derive(Default)]
 pub struct History {
     samples: VecDeque<Sample>,
-    cpu: Duration,
+    cpu_time: Duration,
 }
 
 impl Sandbox {
-    fn history(&self) -> MutexGuard<'_, History> {
-        self.history.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Over the last ten minutes that it was awake under this server, oldest first.
+    /// The samples of the last ten minutes that it was awake under this server, oldest first.
     pub fn samples(&self) -> Vec<Sample> {
-        self.history().samples.iter().copied().collect()
+        self.history.lock().samples.iter().copied().collect()
     }
 
-    /// All that this server has seen it use.
+    /// All the CPU time that this server has seen the sandbox use.
     pub(crate) fn cpu_time(&self) -> Duration {
-        self.history().cpu
+        self.history.lock().cpu_time
     }
 
-    pub fn disk_used(&self) -> u64 {
-        layout::allocated(std::fs::metadata(self.folder.join(DISK)))
+    /// Samples the machine. This is a task of the machine, and returns if that takes more than any
+    /// healthy VMM would. Where there are cgroups, the kernel steps in sooner.
+    pub(crate) async fn keep_sampling(self: Arc<Self>, machine: Arc<Machine>) -> String {
+        let limits = Limits::of(self.spec.cpus, self.spec.ram_mib);
+        let mut reading = machine.usage();
+        let mut sampled_at = Instant::now();
+        let mut cpu_before = reading.unwrap_or_default().cpu;
+        loop {
+            if let Some(usage) = reading {
+                if let Some(reason) = describe_runaway(&usage, &limits) {
+                    return reason;
+                }
+                let period = sampled_at.elapsed().max(SAMPLE_INTERVAL);
+                sampled_at = Instant::now();
+                self.add_sample(&usage, usage.cpu.saturating_sub(cpu_before), period);
+                cpu_before = usage.cpu;
+            }
+            sleep(SAMPLE_INTERVAL).await;
+            reading = machine.usage();
+        }
+    }
+
+    /// `cpu_used` is the CPU time that the machine has taken over the last `period`.
+    fn add_sample(&self, usage: &Usage, cpu_used: Duration, period: Duration) {
+        let cpu_available = period * self.spec.cpus;
+        let sample = Sample {
+            time: dormouse_base::now(),
+            cpu_percent: (100.0 * cpu_used.div_duration_f64(cpu_available)).min(100.0),
+            own_ram: usage.own_ram,
+            shared_ram: usage.shared_ram,
+            disk: self.disk_used(),
+        };
+
+        let mut history = self.history.lock();
+        if history.samples.len() == MAX_SAMPLES {
+            history.samples.pop_front();
+        }
+        history.samples.push_back(sample);
+        history.cpu_time += cpu_used;
+    }
+
+    /// Returns once the guest takes little of a CPU, or is not running, or has stayed busy for a
+    /// minute.
+    pub async fn wait_until_quiet(&self) {
+        let started = Instant::now();
+        while started.elapsed() < QUIET_TIMEOUT {
+            let before = self.vmm_cpu_time();
+            sleep(QUIET_PERIOD).await;
+            if self.vmm_cpu_time().saturating_sub(before) < QUIET_PERIOD / 10 {
+                return;
+            }
+        }
+    }
+
+    /// The CPU time of the VMM that is running now, which is zero if there is none.
+    fn vmm_cpu_time(&self) -> Duration {
+        let usage = self.status().vmm_pid.and_then(dormouse_vmm::usage_of);
+        usage.unwrap_or_default().cpu
     }
 }
 
-/// Samples the machine, and returns if it takes more than any healthy VMM would. Where there are cgroups the kernel
-/// steps in sooner.
-pub async fn meter(sandbox: Arc<Sandbox>, machine: Arc<Machine>) -> String {
-    let limits = Limits::of(sandbox.spec.cpus, sandbox.spec.ram_mib);
-    let mut usage = machine.usage();
-    let mut before = (Instant::now(), usage.unwrap_or_default().cpu);
-    loop {
-        if let Some(Usage {
-            cpu,
-            own_ram,
-            shared_ram,
-            threads,
-        }) = usage
-        {
-            if own_ram >> 20 > limits.ram_mib || threads > limits.threads {
-                let (
-                    mib,
-                    Limits {
-                        ram_mib,
-                        threads: most,
-                        ..
-                    },
-                ) = (own_ram >> 20, limits);
-                return format!(
-                    "its VMM ran away, with {mib} of {ram_mib} MiB and {threads} of {most} threads"
-                );
-            }
-            let (since, then) = std::mem::replace(&mut before, (Instant::now(), cpu));
-            let (used, could) = (
-                cpu.saturating_sub(then),
-                since.elapsed().max(SAMPLE_EVERY) * sandbox.spec.cpus,
-            );
-            let cpu_percent = (100.0 * used.div_duration_f64(could)).min(100.0);
-            let sample = Sample {
-                time: dormouse_base::now(),
-                cpu_percent,
-                own_ram,
-                shared_ram,
-                disk: sandbox.disk_used(),
-            };
-            let mut history = sandbox.history();
-            if history.samples.len() == MAX_SAMPLES {
-                history.samples.pop_front();
-            }
-            history.samples.push_back(sample);
-            history.cpu += used;
-        }
-        tokio::time::sleep(SAMPLE_EVERY).await;
-        usage = machine.usage();
+/// Says how a VMM is past its limits, if it is.
+fn describe_runaway(usage: &Usage, limits: &Limits) -> Option<String> {
+    let ram_mib = usage.own_ram >> 20;
+    if ram_mib <= limits.ram_mib && usage.threads <= limits.threads {
+        return None;
     }
+    Some(format!(
+        "its VMM ran away, with {ram_mib} of {} MiB and {} of {} threads",
+        limits.ram_mib, usage.threads, limits.threads
+    ))
 }

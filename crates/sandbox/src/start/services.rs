@@ -1,115 +1,108 @@
-//! A template's services. Init starts one again when it fails, so one may wait for another in that way.
+//! Starts a template's services, and judges whether they stay up.
+//!
+//! Init starts a service again when it fails, so one service may wait for another in that way.
 
-use std::convert::Infallible;
 use std::time::Duration;
 
-use dormouse_link::message::{Process, Selector, Spawn, Status};
-use serde::{Deserialize, Serialize};
+use dormouse_link::message::{Process, Selector, Status};
+use tokio::time::sleep;
 
-use super::{failure, finish, spawn_of};
-use crate::{Error, Guest, Spec};
+use super::{template_error, template_process, wait_for_exit};
+use crate::error::Error;
+use crate::guest::{Guest, SIGTERM};
+use crate::spec::Spec;
 
-/// Init's waits between these add up to a quarter of a minute.
+/// A service that has failed this often has failed for good. Init's waits between these runs add
+/// up to a quarter of a minute.
 const MAX_RUNS: usize = 7;
-/// One that has failed before counts as up once it has run this long.
-const STEADY: Duration = Duration::from_secs(3);
+/// A service that has failed before counts as up once it has run this long.
+const STABLE_AFTER: Duration = Duration::from_secs(3);
+const SIGINT: i32 = 2;
 
-/// A stored format: add fields with defaults, and change none.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Service {
-    pub name: String,
-    pub argv: Vec<String>,
-    /// With none, the template's.
-    pub user: Option<String>,
-}
-
-pub async fn begin(guest: &Guest, spec: &Spec) -> Result<(), Error> {
+/// Starts every service. If some cannot be started, the error names the last of them.
+pub async fn start(guest: &Guest, spec: &Spec) -> Result<(), Error> {
     let mut outcome = Ok(());
-    for Service { name, argv, user } in &spec.image.services {
-        let user = user.clone().unwrap_or_else(|| spec.user.clone());
-        match guest
-            .supervise(Spawn {
-                tag: Some(name.clone()),
-                user,
-                ..spawn_of(spec, argv)
-            })
-            .await
-        {
-            Err(Error::Guest(why)) => {
-                outcome = Err(failure(
-                    &format!("service `{name}` did not start: {why}"),
-                    b"",
-                ))
+    for service in &spec.image.services {
+        let mut spawn = template_process(spec, &service.argv);
+        spawn.tag = Some(service.name.clone());
+        if let Some(user) = &service.user {
+            spawn.user.clone_from(user);
+        }
+        match guest.supervise(spawn).await {
+            Ok(_) => {}
+            Err(Error::Guest(failure)) => {
+                let problem = format!("service `{}` did not start: {failure}", service.name);
+                outcome = Err(template_error(&problem, b""));
             }
-            started => drop(started?),
+            Err(error) => return Err(error),
         }
     }
     outcome
 }
 
-/// The latest run of each that is failing or has failed. One that keeps failing is an error.
-async fn shaky(guest: &Guest, spec: &Spec) -> Result<Vec<Process>, Error> {
-    let (all, mut shaky) = (guest.processes().await?, Vec::new());
-    for Service { name, .. } in &spec.image.services {
-        let runs: Vec<_> = all
+/// Returns only if a service keeps failing, or the guest is lost.
+pub async fn wait_for_failure(guest: &Guest, spec: &Spec) -> Error {
+    loop {
+        sleep(STABLE_AFTER).await;
+        if let Err(error) = unstable_services(guest, spec).await {
+            return error;
+        }
+    }
+}
+
+/// Returns once each service that has failed has been running for [`STABLE_AFTER`].
+pub async fn wait_until_stable(guest: &Guest, spec: &Spec) -> Result<(), Error> {
+    if spec.image.services.is_empty() {
+        return Ok(());
+    }
+    let mut earlier_runs = Vec::new();
+    loop {
+        let runs = unstable_services(guest, spec).await?;
+        let have_all_lasted = runs
+            .iter()
+            .all(|run| run.running && earlier_runs.contains(&run.id));
+        if have_all_lasted {
+            return Ok(());
+        }
+        earlier_runs = runs.into_iter().map(|run| run.id).collect();
+        sleep(STABLE_AFTER).await;
+    }
+}
+
+/// The latest run of each service that has failed. A service that keeps failing is an error.
+async fn unstable_services(guest: &Guest, spec: &Spec) -> Result<Vec<Process>, Error> {
+    let processes = guest.processes().await?;
+    let mut unstable = Vec::new();
+    for service in &spec.image.services {
+        let name = &service.name;
+        let runs: Vec<_> = processes
             .iter()
             .filter(|process| process.tag.as_ref() == Some(name))
             .collect();
-        let Some(&latest) = runs
-            .last()
-            .filter(|latest| runs.len() > 1 || !latest.running)
-        else {
+        let Some(&latest) = runs.last() else {
             continue;
         };
-        if !latest.running {
-            let mut printed = Vec::new();
-            match finish(
-                guest
-                    .attach(Selector::Id(latest.id.clone()), Some(0))
-                    .await?,
-                &mut printed,
-            )
-            .await?
-            {
-                Status::Code(0) | Status::Signal(2 | 15) => continue,
-                status if runs.len() >= MAX_RUNS => {
-                    return Err(failure(
-                        &format!("service `{name}` keeps ending with {status}"),
-                        &printed,
-                    ));
-                }
-                _ => {}
+        if latest.running {
+            if runs.len() > 1 {
+                unstable.push(latest.clone());
             }
+            continue;
         }
-        shaky.push(latest.clone());
-    }
-    Ok(shaky)
-}
 
-/// Returns only with what has gone wrong.
-pub async fn watch(guest: &Guest, spec: &Spec) -> Error {
-    let look = async {
-        loop {
-            tokio::time::sleep(STEADY).await;
-            shaky(guest, spec).await?;
+        let ended = guest
+            .attach(Selector::Id(latest.id.clone()), Some(0))
+            .await?;
+        let mut output = Vec::new();
+        let status = wait_for_exit(ended, &mut output).await?;
+        let is_deliberate = matches!(status, Status::Code(0) | Status::Signal(SIGINT | SIGTERM));
+        if is_deliberate {
+            continue;
         }
-    };
-    let Err::<Infallible, _>(error) = look.await;
-    error
-}
-
-pub async fn settle(guest: &Guest, spec: &Spec) -> Result<(), Error> {
-    let mut before = Vec::new();
-    while !spec.image.services.is_empty() {
-        let now = shaky(guest, spec).await?;
-        if now
-            .iter()
-            .all(|process| process.running && before.contains(&process.id))
-        {
-            break;
+        if runs.len() >= MAX_RUNS {
+            let problem = format!("service `{name}` keeps ending with {status}");
+            return Err(template_error(&problem, &output));
         }
-        before = now.into_iter().map(|process| process.id).collect();
-        tokio::time::sleep(STEADY).await;
+        unstable.push(latest.clone());
     }
-    Ok(())
+    Ok(unstable)
 }

@@ -1,47 +1,58 @@
 //! What each owner uses of the host's disk, and whether they may store more.
 //!
-//! Measuring takes time, so a measurement is kept for a moment, and what has been allowed since is added to it.
+//! Measuring takes time, so a measurement is kept for a moment, and the writes that have been
+//! allowed since are added to it.
 
-use std::collections::HashMap;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use async_trait::async_trait;
+use dormouse_base::UserId;
 
-use crate::capacity::Place;
-use crate::layout::{self, RAM};
-use crate::registry::Shared;
-use crate::{Error, Sandboxes, SnapshotSpec};
+use super::Quotas;
+use crate::capacity::Reservation;
+use crate::disk_usage;
+use crate::error::{Error, host_io};
+use crate::sandbox::shared::Shared;
+use crate::spec::SnapshotSpec;
 
-/// A write of up to this size is small. Messages are, and someone who is out of room still needs those in order to have
-/// things deleted.
+/// A write of up to this size is small, and is allowed a little past the limits. Messages are
+/// small, and an owner who is out of room still needs those in order to have things deleted.
 pub const SMALL_WRITE: u64 = 64 << 10;
 /// How much small writes may add once the quota is used up.
-const GRACE: u64 = 4 << 20;
+const GRACE_BYTES: u64 = 4 << 20;
 
-/// A measurement is used for this long, or for so many times as long as it took.
-const KEPT_FOR: Duration = Duration::from_secs(1);
-const KEPT_FOR_COSTS: u32 = 20;
-/// A refusal needs a newer one, since the owner may just have deleted something.
-const REFUSAL_COSTS: u32 = 3;
-
-/// Measures what the server stores for an owner outside sandboxes and snapshots.
-#[async_trait]
-pub trait Meter: Send + Sync {
-    async fn measure(&self, owner: &str) -> Result<Stored, Error>;
+/// How old a measurement may be and still be used: the longer of a fixed time, and a multiple of
+/// the time that measuring took.
+#[derive(Clone, Copy)]
+struct MaxAge {
+    fixed: Duration,
+    cost_multiple: u32,
 }
 
-#[derive(Default)]
-pub struct Stored {
-    pub bytes: u64,
-    /// The digests of the owner's own templates.
-    pub templates: Vec<String>,
+impl MaxAge {
+    const TO_ALLOW: Self = Self {
+        fixed: Duration::from_secs(1),
+        cost_multiple: 20,
+    };
+    /// A refusal needs a newer measurement, since the owner may just have deleted something.
+    const TO_REFUSE: Self = Self {
+        fixed: Duration::ZERO,
+        cost_multiple: 3,
+    };
+    const TO_POLL: Self = Self {
+        fixed: Duration::ZERO,
+        cost_multiple: 20,
+    };
+
+    fn accepts(self, measurement: &Measurement) -> bool {
+        let max_age = self.fixed.max(measurement.cost * self.cost_multiple);
+        measurement.started_at.elapsed() < max_age
+    }
 }
 
+/// What is known of one owner's use of the disk.
 #[derive(Default)]
-pub(super) struct Account {
+pub struct Account {
     measurement: Option<Measurement>,
     /// The bytes that are being written now.
     pending: u64,
@@ -52,337 +63,294 @@ pub(super) struct Account {
 
 #[derive(Clone)]
 struct Measurement {
-    at: Instant,
+    started_at: Instant,
+    /// How long measuring took.
     cost: Duration,
-    /// The account's `written` when measuring began.
+    /// The value of [`Account::written`] when measuring began.
     written: u64,
-    machines: u64,
-    rest: u64,
+    usage: Usage,
+    /// The digests of the owner's own templates.
     templates: Arc<[String]>,
 }
 
 #[derive(Debug, Clone, Copy)]
 struct Usage {
-    /// Sandboxes and snapshots.
+    /// The bytes in sandboxes and snapshots.
     machines: u64,
-    rest: u64,
+    /// The bytes that the server stores elsewhere, such as in chats.
+    other: u64,
 }
 
 impl Usage {
     fn total(self) -> u64 {
-        self.machines + self.rest
+        self.machines + self.other
     }
 }
 
-/// While the quota is used up: the least that has been stored outside machines in that time.
+/// Lets small writes go on for a while after the quota is used up.
 #[derive(Default)]
-struct Grace(Option<u64>);
+struct Grace {
+    /// While the quota is used up: the least that has been stored outside machines in that time.
+    baseline: Option<u64>,
+}
 
 impl Grace {
     fn allows(&mut self, usage: Usage, bytes: u64, quota: u64) -> bool {
         if usage.total().saturating_add(bytes) <= quota {
-            self.0 = None;
+            self.baseline = None;
             return true;
         }
         if bytes > SMALL_WRITE {
             return false;
         }
-        let least = self.0.map_or(usage.rest, |least| least.min(usage.rest));
-        self.0 = Some(least);
-        usage.rest + bytes <= least + GRACE
+        let baseline = self.baseline.unwrap_or(u64::MAX).min(usage.other);
+        self.baseline = Some(baseline);
+        usage.other + bytes <= baseline + GRACE_BYTES
     }
 }
 
 /// Room that is set aside for a write. Drop it when the write is done.
 #[must_use]
 pub struct Room {
-    _on_host: Option<Place>,
-    _in_quota: Option<Pending>,
+    _on_host: Option<Reservation>,
+    _in_quota: Option<PendingWrite>,
 }
 
-struct Pending {
+/// Bytes that count as pending in an owner's account, and as written once this is dropped.
+struct PendingWrite {
     shared: Arc<Shared>,
-    owner: String,
+    owner: UserId,
     bytes: u64,
 }
 
-impl Drop for Pending {
+impl Drop for PendingWrite {
     fn drop(&mut self) {
-        let mut book = self.shared.quotas.book();
-        let account = book
-            .accounts
-            .entry(std::mem::take(&mut self.owner))
-            .or_default();
-        account.pending -= self.bytes;
-        account.written += self.bytes;
-    }
-}
-
-fn files_in(folder: &Path) -> impl Iterator<Item = std::fs::DirEntry> {
-    std::fs::read_dir(folder).into_iter().flatten().flatten()
-}
-
-/// Saved RAM that is shared with a template or a fork is left out.
-pub(super) fn own_saved_ram(folder: &Path) -> u64 {
-    let ram = folder.join(RAM);
-    let files = files_in(&ram).flat_map(|file| file.metadata());
-    files
-        .filter(|about| about.nlink() == 1)
-        .map(|about| layout::allocated(Ok(about)))
-        .sum()
-}
-
-/// What the disks and saved RAM in these folders of sandboxes, snapshots or shapes take. A file that several folders
-/// share counts once, and only if no other folder has it: a template's disk counts here once the template is gone.
-pub(crate) fn bytes_in(folders: &[PathBuf]) -> u64 {
-    let mut total = 0;
-    let mut links_seen = HashMap::<u64, u64>::new();
-    for folder in folders {
-        // The jailer has a link to the writable disk too.
-        total += super::disk::size_of_disk(folder);
-        let ram = folder.join(RAM);
-        let read_only_disks = files_in(folder)
-            .filter(|file| file.path().extension().is_some_and(|kind| kind == "sqfs"));
-        for about in read_only_disks
-            .chain(files_in(&ram))
-            .flat_map(|file| file.metadata())
-        {
-            let links = links_seen.entry(about.ino()).or_default();
-            *links += 1;
-            if *links == about.nlink() {
-                total += layout::allocated(Ok(about));
-            }
+        let mut state = self.shared.quotas.state.lock();
+        if let Some(account) = state.accounts.get_mut(&self.owner) {
+            account.pending -= self.bytes;
+            account.written += self.bytes;
         }
     }
-    total
 }
 
-pub(super) fn explain(used: u64, quota: u64) -> String {
+impl Quotas {
+    fn written_by(&self, owner: &UserId) -> u64 {
+        let state = self.state.lock();
+        state
+            .accounts
+            .get(owner)
+            .map_or(0, |account| account.written)
+    }
+
+    fn last_measurement(&self, owner: &UserId) -> Option<Measurement> {
+        let state = self.state.lock();
+        state.accounts.get(owner)?.measurement.clone()
+    }
+
+    fn keep_measurement(&self, owner: &UserId, measurement: Measurement) {
+        let mut state = self.state.lock();
+        let account = state.accounts.entry(owner.clone()).or_default();
+        account.measurement = Some(measurement);
+    }
+}
+
+impl Shared {
+    async fn measure(&self, owner: &UserId) -> Result<Measurement, Error> {
+        let started_at = Instant::now();
+        let written = self.quotas.written_by(owner);
+        let stored = self.settings.meter.measure(owner).await?;
+        let machines = self.measure_machines(owner, &stored.templates).await?;
+
+        let measurement = Measurement {
+            started_at,
+            cost: started_at.elapsed(),
+            written,
+            usage: Usage {
+                machines,
+                other: stored.bytes,
+            },
+            templates: stored.templates.into(),
+        };
+        self.quotas.keep_measurement(owner, measurement.clone());
+        Ok(measurement)
+    }
+
+    /// The bytes in the owner's sandboxes, their audit logs, the owner's snapshots, and the shapes
+    /// in which a start command of one of `templates` has run.
+    async fn measure_machines(&self, owner: &UserId, templates: &[String]) -> Result<u64, Error> {
+        let mut folders = Vec::new();
+        let mut audit_folders = Vec::new();
+        for sandbox in self.owned_by(owner) {
+            folders.push(sandbox.folder.clone());
+            audit_folders.push(self.settings.audit_folder(&sandbox.id));
+        }
+        for snapshot in self.store.snapshots::<SnapshotSpec>(Some(owner)).await? {
+            // A seed is a cache, which is removed when its room is needed.
+            if snapshot.spec.seed.is_none() {
+                folders.push(self.settings.snapshot_folder(&snapshot.id));
+            }
+        }
+        folders.extend(self.shapes.folders_started_from(templates));
+
+        host_io(move || {
+            let mut total = disk_usage::of_folders(&folders);
+            for folder in &audit_folders {
+                total += disk_usage::of_files_in(folder);
+            }
+            Ok(total)
+        })
+        .await
+    }
+
+    /// The last measurement if it is young enough, and otherwise a new one.
+    async fn measurement(&self, owner: &UserId, max_age: MaxAge) -> Result<Measurement, Error> {
+        match self.quotas.last_measurement(owner) {
+            Some(last) if max_age.accepts(&last) => Ok(last),
+            _ => self.measure(owner).await,
+        }
+    }
+
+    /// The bytes that the owner uses, measured now.
+    pub async fn disk_used_by(&self, owner: &UserId) -> Result<u64, Error> {
+        Ok(self.measure(owner).await?.usage.total())
+    }
+
+    /// The bytes that the owner has used lately, for a caller that asks again and again.
+    pub(super) async fn recent_disk_used_by(&self, owner: &UserId) -> Result<u64, Error> {
+        let measurement = self.measurement(owner, MaxAge::TO_POLL).await?;
+        Ok(measurement.usage.total())
+    }
+
+    /// The bytes that are left of the owner's quota, if there is one.
+    pub async fn disk_room(&self, owner: &UserId) -> Result<Option<u64>, Error> {
+        let Some(quota) = self.quotas.disk_bytes(owner) else {
+            return Ok(None);
+        };
+        let used = self.disk_used_by(owner).await?;
+        Ok(Some(quota.saturating_sub(used)))
+    }
+
+    /// What the shape of a template with a start command may take. There is a limit only if the
+    /// template is the owner's own, and the owner has a quota.
+    pub async fn room_for_shape(
+        &self,
+        owner: &UserId,
+        template_digest: &str,
+    ) -> Result<Option<u64>, Error> {
+        let Some(quota) = self.quotas.disk_bytes(owner) else {
+            return Ok(None);
+        };
+        let measurement = self.measure(owner).await?;
+        let is_own = measurement
+            .templates
+            .iter()
+            .any(|own| own == template_digest);
+        if !is_own {
+            return Ok(None);
+        }
+        Ok(Some(quota.saturating_sub(measurement.usage.total())))
+    }
+
+    /// Refuses to let the owner's sandboxes and snapshots grow by `bytes`, if that would pass the
+    /// quota or the quota is used up.
+    pub async fn check_disk_quota(&self, owner: &UserId, bytes: u64) -> Result<(), Error> {
+        let Some(quota) = self.quotas.disk_bytes(owner) else {
+            return Ok(());
+        };
+        let used = self.disk_used_by(owner).await?;
+        if used >= quota || used.saturating_add(bytes) > quota {
+            return Err(refuse(owner, used, bytes, quota));
+        }
+        Ok(())
+    }
+
+    /// Sets `bytes` aside, both on the host's disk and in the owner's quota.
+    pub async fn take_room(self: &Arc<Self>, owner: &UserId, bytes: u64) -> Result<Room, Error> {
+        let on_host = if bytes <= SMALL_WRITE {
+            self.capacity.check_disk_floor()?;
+            None
+        } else {
+            Some(self.capacity.reserve_disk(bytes)?)
+        };
+        let in_quota = self.charge(owner, bytes.max(1)).await?;
+        Ok(Room {
+            _on_host: on_host,
+            _in_quota: in_quota,
+        })
+    }
+
+    /// Charges a write to the owner's quota, if there is one.
+    async fn charge(
+        self: &Arc<Self>,
+        owner: &UserId,
+        bytes: u64,
+    ) -> Result<Option<PendingWrite>, Error> {
+        let Some(quota) = self.quotas.disk_bytes(owner) else {
+            return Ok(None);
+        };
+        let recent = self.measurement(owner, MaxAge::TO_ALLOW).await?;
+        if let Ok(pending) = self.try_charge(owner, bytes, quota, &recent) {
+            return Ok(Some(pending));
+        }
+
+        // The sizes of the writes since that measurement were only estimates.
+        let has_estimates = self.quotas.written_by(owner) > recent.written;
+        let fresh = if has_estimates {
+            self.measure(owner).await?
+        } else {
+            self.measurement(owner, MaxAge::TO_REFUSE).await?
+        };
+        match self.try_charge(owner, bytes, quota, &fresh) {
+            Ok(pending) => Ok(Some(pending)),
+            Err(usage) => Err(refuse(owner, usage.total(), bytes, quota)),
+        }
+    }
+
+    /// The error is the usage that leaves no room.
+    fn try_charge(
+        self: &Arc<Self>,
+        owner: &UserId,
+        bytes: u64,
+        quota: u64,
+        measurement: &Measurement,
+    ) -> Result<PendingWrite, Usage> {
+        let mut state = self.quotas.state.lock();
+        let account = state.accounts.entry(owner.clone()).or_default();
+        let written_since = account.written - measurement.written;
+        let mut usage = measurement.usage;
+        usage.other += written_since + account.pending;
+        if !account.grace.allows(usage, bytes, quota) {
+            return Err(usage);
+        }
+
+        account.pending += bytes;
+        Ok(PendingWrite {
+            shared: self.clone(),
+            owner: owner.clone(),
+            bytes,
+        })
+    }
+}
+
+/// Tells an owner how much of their quota they use, and what to do about it.
+pub fn explain_usage(used: u64, quota: u64) -> String {
     format!(
-        "you use {} MiB of disk, and your quota is {} MiB; delete files, chats, sandboxes or snapshots, or ask the \
-         operator for more",
+        "you use {} MiB of disk, and your quota is {} MiB; \
+         delete files, chats, sandboxes or snapshots, or ask the operator for more",
         used >> 20,
         quota >> 20
     )
 }
 
-impl Shared {
-    pub(super) fn disk_quota(&self, owner: &str) -> Option<u64> {
-        self.quotas
-            .of(owner)
-            .disk_mib
-            .map(|mib| mib.saturating_mul(1 << 20))
-    }
-
-    async fn measure(&self, owner: &str) -> Result<Measurement, Error> {
-        let at = Instant::now();
-        let written = self
-            .quotas
-            .book()
-            .accounts
-            .get(owner)
-            .map_or(0, |account| account.written);
-        let Stored { bytes, templates } = self.settings.meter.measure(owner).await?;
-
-        let sandboxes = self.owned_by(owner);
-        let logs: Vec<_> = sandboxes
-            .iter()
-            .map(|sandbox| self.settings.folder_of_audit(&sandbox.id))
-            .collect();
-        let mut folders: Vec<_> = sandboxes
-            .iter()
-            .map(|sandbox| sandbox.folder.clone())
-            .collect();
-        for snapshot in self.store.snapshots::<SnapshotSpec>(Some(owner)).await? {
-            // A seed is a cache: it is removed when its room is needed.
-            if snapshot.spec.seed.is_none() {
-                folders.push(self.settings.folder_of_snapshot(&snapshot.id));
-            }
-        }
-        folders.extend(self.shapes.started_from(&templates));
-        let machines = crate::blocking(move || {
-            let log_files = logs.iter().flat_map(|folder| files_in(folder));
-            let logs: u64 = log_files
-                .map(|file| layout::allocated(file.metadata()))
-                .sum();
-            Ok(bytes_in(&folders) + logs)
-        })
-        .await?;
-
-        let templates = templates.into();
-        let measurement = Measurement {
-            at,
-            cost: at.elapsed(),
-            written,
-            machines,
-            rest: bytes,
-            templates,
-        };
-        self.quotas
-            .book()
-            .accounts
-            .entry(owner.to_owned())
-            .or_default()
-            .measurement = Some(measurement.clone());
-        Ok(measurement)
-    }
-
-    /// The last measurement, unless it is older than `shortest` and than `costs` times what it took.
-    async fn measurement(
-        &self,
-        owner: &str,
-        shortest: Duration,
-        costs: u32,
-    ) -> Result<Measurement, Error> {
-        let last = self
-            .quotas
-            .book()
-            .accounts
-            .get(owner)
-            .and_then(|account| account.measurement.clone());
-        match last {
-            Some(last) if last.at.elapsed() < shortest.max(last.cost * costs) => Ok(last),
-            _ => self.measure(owner).await,
-        }
-    }
-
-    /// In bytes, measured now.
-    pub(super) async fn disk_used_by(&self, owner: &str) -> Result<u64, Error> {
-        let Measurement { machines, rest, .. } = self.measure(owner).await?;
-        Ok(machines + rest)
-    }
-
-    /// What is left of the owner's quota, in bytes. `None` if there is no quota.
-    pub(crate) async fn disk_room(&self, owner: &str) -> Result<Option<u64>, Error> {
-        let Some(quota) = self.disk_quota(owner) else {
-            return Ok(None);
-        };
-        Ok(Some(quota.saturating_sub(self.disk_used_by(owner).await?)))
-    }
-
-    /// As [`Shared::disk_used_by`], for a watch that asks again and again.
-    pub(super) async fn recent_disk_used_by(&self, owner: &str) -> Result<u64, Error> {
-        let Measurement { machines, rest, .. } = self
-            .measurement(owner, Duration::ZERO, KEPT_FOR_COSTS)
-            .await?;
-        Ok(machines + rest)
-    }
-
-    /// What the snapshot of a template with a start command may take, if the template is that of an owner with a quota.
-    pub(crate) async fn room_for_shape(
-        &self,
-        owner: &str,
-        template_digest: &str,
-    ) -> Result<Option<u64>, Error> {
-        let Some(quota) = self.disk_quota(owner) else {
-            return Ok(None);
-        };
-        let Measurement {
-            machines,
-            rest,
-            templates,
-            ..
-        } = self.measure(owner).await?;
-        let is_own = templates.iter().any(|digest| digest == template_digest);
-        Ok(is_own.then(|| quota.saturating_sub(machines + rest)))
-    }
-
-    /// Refuses to let the owner's sandboxes and snapshots take `bytes` more.
-    pub(crate) async fn check_disk_quota(&self, owner: &str, bytes: u64) -> Result<(), Error> {
-        let Some(quota) = self.disk_quota(owner) else {
-            return Ok(());
-        };
-        let used = self.disk_used_by(owner).await?;
-        if used < quota && used.saturating_add(bytes) <= quota {
-            Ok(())
-        } else {
-            Err(refusal(used, bytes, quota))
-        }
-    }
-
-    /// The error has what the owner uses.
-    fn try_to_take(
-        self: &Arc<Self>,
-        owner: &str,
-        bytes: u64,
-        quota: u64,
-        seen: &Measurement,
-    ) -> Result<Pending, u64> {
-        let mut book = self.quotas.book();
-        let account = book.accounts.entry(owner.to_owned()).or_default();
-        let usage = Usage {
-            machines: seen.machines,
-            rest: seen.rest + (account.written - seen.written) + account.pending,
-        };
-        if !account.grace.allows(usage, bytes, quota) {
-            return Err(usage.total());
-        }
-        account.pending += bytes;
-        Ok(Pending {
-            shared: self.clone(),
-            owner: owner.to_owned(),
-            bytes,
-        })
-    }
-
-    async fn take_from_quota(
-        self: &Arc<Self>,
-        owner: &str,
-        bytes: u64,
-    ) -> Result<Option<Pending>, Error> {
-        let Some(quota) = self.disk_quota(owner) else {
-            return Ok(None);
-        };
-        let recent = self.measurement(owner, KEPT_FOR, KEPT_FOR_COSTS).await?;
-        if let Ok(pending) = self.try_to_take(owner, bytes, quota, &recent) {
-            return Ok(Some(pending));
-        }
-        // What has been allowed since then was only an estimate.
-        let has_estimates = self
-            .quotas
-            .book()
-            .accounts
-            .get(owner)
-            .is_some_and(|account| account.written > recent.written);
-        let costs = if has_estimates { 0 } else { REFUSAL_COSTS };
-        let fresh = self.measurement(owner, Duration::ZERO, costs).await?;
-        self.try_to_take(owner, bytes, quota, &fresh)
-            .map(Some)
-            .map_err(|used| refusal(used, bytes, quota))
-    }
-}
-
-fn refusal(used: u64, bytes: u64, quota: u64) -> Error {
+/// Logs that a write of `bytes` is refused, and makes its error.
+fn refuse(owner: &UserId, used: u64, bytes: u64, quota: u64) -> Error {
+    tracing::info!(user = %owner, used, bytes, quota, "refused by the disk quota");
+    let explanation = explain_usage(used, quota);
     if used >= quota {
-        return Error::Quota(explain(used, quota));
+        return Error::Quota(explanation);
     }
-    Error::Quota(format!(
-        "that needs {} MiB more; {}",
-        bytes.div_ceil(1 << 20),
-        explain(used, quota)
-    ))
-}
-
-impl Sandboxes {
-    /// Sets `bytes` aside for something that the server is about to store for the owner. It is refused past the
-    /// owner's quota, and out of the host's reserve. A [`SMALL_WRITE`] may go a little further on both counts.
-    pub async fn take_room(&self, owner: &str, bytes: u64) -> Result<Room, Error> {
-        let on_host = if bytes <= SMALL_WRITE {
-            self.shared.capacity.check_last_room()?;
-            None
-        } else {
-            Some(self.shared.capacity.claim_disk(bytes)?)
-        };
-        Ok(Room {
-            _on_host: on_host,
-            _in_quota: self.shared.take_from_quota(owner, bytes.max(1)).await?,
-        })
-    }
-
-    /// What is left of the owner's quota, in bytes. `None` if there is no quota.
-    pub async fn disk_room(&self, owner: &str) -> Result<Option<u64>, Error> {
-        self.shared.disk_room(owner).await
-    }
+    let mib = bytes.div_ceil(1 << 20);
+    Error::Quota(format!("that needs {mib} MiB more; {explanation}"))
 }
 
 #[cfg(test)]
@@ -396,7 +364,7 @@ mod tests {
     fn a_large_write_must_fit_the_quota() {
         let usage = Usage {
             machines: 50 * MIB,
-            rest: 30 * MIB,
+            other: 30 * MIB,
         };
         assert!(Grace::default().allows(usage, 20 * MIB, QUOTA));
         assert!(!Grace::default().allows(usage, 21 * MIB, QUOTA));
@@ -404,35 +372,13 @@ mod tests {
 
     #[test]
     fn however_far_past_the_quota_small_writes_go_on_for_a_while() {
-        let mut grace = Grace::default();
-        let mut allows = |rest| {
-            grace.allows(
-                Usage {
-                    machines: 5 * QUOTA,
-                    rest,
-                },
-                100,
-                QUOTA,
-            )
+        let usage = |other| Usage {
+            machines: 5 * QUOTA,
+            other,
         };
-        assert!(allows(30 * MIB));
-        assert!(allows(33 * MIB));
-        assert!(!allows(34 * MIB));
-    }
-
-    #[test]
-    fn a_shared_file_counts_once_and_only_for_whoever_has_every_link() {
-        let root = tempfile::tempdir().unwrap();
-        let folders = ["first", "second"].map(|name| root.path().join(name));
-        let template = root.path().join("template");
-        std::fs::write(&template, vec![1; 1 << 20]).unwrap();
-        for folder in &folders {
-            std::fs::create_dir(folder).unwrap();
-            std::fs::hard_link(&template, folder.join("template.sqfs")).unwrap();
-        }
-        assert_eq!(bytes_in(&folders), 0);
-        let size = layout::allocated(template.metadata());
-        std::fs::remove_file(template).unwrap();
-        assert_eq!(bytes_in(&folders), size);
+        let mut grace = Grace::default();
+        assert!(grace.allows(usage(30 * MIB), 100, QUOTA));
+        assert!(grace.allows(usage(33 * MIB), 100, QUOTA));
+        assert!(!grace.allows(usage(34 * MIB), 100, QUOTA));
     }
 }

@@ -1,192 +1,182 @@
 //! What each user may take of the host: awake sandboxes, their RAM, and disk.
+//!
+//! This file admits sandboxes that are about to wake. `ledger` counts each owner's disk, and
+//! `disk` turns what is left of that into a limit for each guest.
 
-pub(crate) mod disk;
-pub(crate) mod ledger;
+mod disk;
+mod ledger;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use dormouse_base::SandboxId;
-use serde::{Deserialize, Serialize};
+use dormouse_base::{SandboxId, UserId};
+use parking_lot::Mutex;
 
-use crate::registry::Shared;
-use crate::{Error, Sandbox, Sandboxes, State};
+pub use self::disk::DiskLimit;
+use self::ledger::Account;
+pub use self::ledger::{Room, SMALL_WRITE};
+use super::Shared;
+use crate::error::Error;
+use crate::sandbox::Sandbox;
+use crate::settings::Quota;
 
-/// `None` is no limit. A stored format: add fields, and change none.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Quota {
-    pub awake: Option<u64>,
-    /// The sizes of the awake sandboxes together.
-    pub ram_mib: Option<u64>,
-    /// All that the server stores for the user.
-    pub disk_mib: Option<u64>,
+pub struct Quotas {
+    state: Mutex<QuotaState>,
 }
 
+struct QuotaState {
+    limits: HashMap<UserId, Quota>,
+    /// The sandboxes that have been admitted, and may not show as awake yet.
+    waking: Vec<SandboxId>,
+    accounts: HashMap<UserId, Account>,
+}
+
+/// What an owner's awake sandboxes take together.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Used {
-    pub awake: u64,
+pub struct AwakeUsage {
+    pub count: u64,
     pub ram_mib: u64,
-    pub disk_mib: u64,
 }
 
-#[derive(Default)]
-pub struct Quotas(Mutex<Book>);
+impl AwakeUsage {
+    /// Whether `quota` has room for one more sandbox, which has `ram_mib` of RAM.
+    fn has_room_for(self, ram_mib: u64, quota: Quota) -> bool {
+        quota.awake.is_none_or(|limit| self.count < limit)
+            && quota
+                .ram_mib
+                .is_none_or(|limit| self.ram_mib + ram_mib <= limit)
+    }
 
-#[derive(Default)]
-struct Book {
-    by_owner: HashMap<String, Quota>,
-    /// Sandboxes that have been let in, and may not show as awake yet.
-    rising: Vec<SandboxId>,
-    /// By owner.
-    accounts: HashMap<String, ledger::Account>,
+    /// Explains why `quota` has no room for one more sandbox, which has `ram_mib` of RAM.
+    fn refusal(self, ram_mib: u64, quota: Quota) -> Error {
+        let problem = match quota.awake {
+            Some(limit) if self.count >= limit => {
+                format!("your quota of awake sandboxes is {limit}, and none can sleep now")
+            }
+            _ => format!(
+                "this sandbox needs {ram_mib} MiB of RAM, and {} of your quota of {} are in use",
+                self.ram_mib,
+                quota.ram_mib.unwrap_or_default()
+            ),
+        };
+        let hint = "wait for work to finish, put a sandbox to sleep, or ask the operator for more";
+        Error::Quota(format!("{problem}; {hint}"))
+    }
 }
 
-/// Counts a sandbox as awake for as long as it lasts.
-pub struct Admission(Arc<Sandbox>);
+/// Counts a sandbox as awake for as long as this exists.
+pub struct Admission {
+    sandbox: Arc<Sandbox>,
+}
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        self.0
-            .shared
-            .quotas
-            .book()
-            .rising
-            .retain(|id| *id != self.0.id);
+        let mut state = self.sandbox.shared.quotas.state.lock();
+        state.waking.retain(|id| *id != self.sandbox.id);
     }
 }
 
 impl Quotas {
-    pub fn new(by_owner: HashMap<String, Quota>) -> Self {
-        Self(Mutex::new(Book {
-            by_owner,
-            ..Book::default()
-        }))
+    pub fn new(limits: HashMap<UserId, Quota>) -> Self {
+        let state = QuotaState {
+            limits,
+            waking: Vec::new(),
+            accounts: HashMap::new(),
+        };
+        Self {
+            state: Mutex::new(state),
+        }
     }
 
-    fn book(&self) -> MutexGuard<'_, Book> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn of(&self, owner: &UserId) -> Quota {
+        let state = self.state.lock();
+        state.limits.get(owner).copied().unwrap_or_default()
     }
 
-    fn of(&self, owner: &str) -> Quota {
-        self.book().by_owner.get(owner).copied().unwrap_or_default()
+    /// The owner's quota of disk in bytes, if there is one.
+    fn disk_bytes(&self, owner: &UserId) -> Option<u64> {
+        let mib = self.of(owner).disk_mib?;
+        Some(mib.saturating_mul(1 << 20))
+    }
+
+    pub fn owners_with_disk_quota(&self) -> Vec<UserId> {
+        let state = self.state.lock();
+        let limited = state
+            .limits
+            .iter()
+            .filter(|(_, quota)| quota.disk_mib.is_some());
+        limited.map(|(owner, _)| owner.clone()).collect()
     }
 }
 
 impl Shared {
-    fn owned_by(&self, owner: &str) -> Vec<Arc<Sandbox>> {
-        self.everyone()
-            .into_iter()
-            .filter(|sandbox| sandbox.is_seen_by(owner))
-            .collect()
-    }
-
-    /// How many are awake, and their RAM.
-    fn running(&self, book: &Book, owner: &str) -> (u64, u64) {
-        let counts = |sandbox: &&Arc<Sandbox>| {
-            matches!(
-                sandbox.status.borrow().state,
-                State::Starting | State::Awake
-            ) || book.rising.contains(&sandbox.id)
-        };
-        self.owned_by(owner)
-            .iter()
-            .filter(counts)
-            .fold((0, 0), |(count, ram), one| {
-                (count + 1, ram + one.spec.ram_mib)
-            })
-    }
-
-    /// Lets a sandbox that is not awake wake, and puts others of its owner's to sleep if it must.
-    pub(crate) async fn admit(&self, sandbox: &Arc<Sandbox>) -> Result<Option<Admission>, Error> {
-        let (owner, size) = (&sandbox.owner, sandbox.spec.ram_mib);
-        let quota = self.quotas.of(owner);
-        let fits = |count: u64, ram: u64| {
-            quota.awake.is_none_or(|most| count < most)
-                && quota.ram_mib.is_none_or(|most| ram + size <= most)
-        };
-        // A spare takes no place from its owner's sandboxes, but must be one that the owner could wake.
-        if sandbox.spec.spare {
-            return if fits(0, 0) {
-                Ok(None)
-            } else {
-                Err(Error::Quota("it is larger than its owner's quota".into()))
-            };
+    pub fn set_quota(&self, owner: &UserId, quota: Quota) {
+        self.quotas.state.lock().limits.insert(owner.clone(), quota);
+        if quota.disk_mib.is_none() {
+            for sandbox in self.owned_by(owner) {
+                sandbox.set_disk_limit(None);
+            }
         }
+    }
+
+    pub fn awake_usage(&self, owner: &UserId) -> AwakeUsage {
+        let state = self.quotas.state.lock();
+        self.count_awake(owner, &state.waking)
+    }
+
+    fn count_awake(&self, owner: &UserId, waking: &[SandboxId]) -> AwakeUsage {
+        let mut usage = AwakeUsage::default();
+        for sandbox in self.owned_by(owner) {
+            if sandbox.state().is_up() || waking.contains(&sandbox.id) {
+                usage.count += 1;
+                usage.ram_mib += sandbox.spec.ram_mib;
+            }
+        }
+        usage
+    }
+
+    /// Lets a sandbox wake within its owner's quota, and puts others of that owner to sleep if it
+    /// must. Returns `None` if there is nothing to count the sandbox against.
+    pub async fn admit(&self, sandbox: &Arc<Sandbox>) -> Result<Option<Admission>, Error> {
+        let ram_mib = sandbox.spec.ram_mib;
+        let quota = self.quotas.of(&sandbox.owner);
+        let fits_alone = AwakeUsage::default().has_room_for(ram_mib, quota);
+
+        // A spare takes no place from its owner's sandboxes, but the owner must be able to wake it.
+        if sandbox.spec.spare {
+            if !fits_alone {
+                return Err(Error::Quota("it is larger than its owner's quota".into()));
+            }
+            return Ok(None);
+        }
+
         self.limit_disk_for_wake(sandbox).await?;
         if quota.awake.is_none() && quota.ram_mib.is_none() {
             return Ok(None);
         }
         loop {
-            let (count, ram) = {
-                let mut book = self.quotas.book();
-                let (count, ram) = self.running(&book, owner);
-                if fits(count, ram) {
-                    book.rising.push(sandbox.id.clone());
-                    return Ok(Some(Admission(sandbox.clone())));
-                }
-                (count, ram)
+            let usage = match self.try_admit(sandbox, quota) {
+                Ok(admission) => return Ok(Some(admission)),
+                Err(usage) => usage,
             };
-            if !fits(0, 0) || !self.rest_one(self.owned_by(owner)).await {
-                let next =
-                    "wait for work to finish, put a sandbox to sleep, or ask the operator for more";
-                return Err(Error::Quota(
-                    match quota.awake.filter(|&most| count >= most) {
-                        Some(most) => format!(
-                            "your quota of awake sandboxes is {most}, and none can sleep now; {next}"
-                        ),
-                        None => {
-                            let most = quota.ram_mib.unwrap_or_default();
-                            format!(
-                                "this sandbox needs {size} MiB of RAM, and {ram} of your quota of {most} are in use; {next}"
-                            )
-                        }
-                    },
-                ));
+            let has_made_room =
+                fits_alone && self.sleep_longest_idle(self.owned_by(&sandbox.owner)).await;
+            if !has_made_room {
+                return Err(usage.refusal(ram_mib, quota));
             }
         }
     }
-}
 
-impl Sandboxes {
-    /// It counts from the next wake, and for disk at once.
-    pub fn set_quota(&self, owner: &str, quota: Quota) {
-        self.shared
-            .quotas
-            .book()
-            .by_owner
-            .insert(owner.to_owned(), quota);
-        if quota.disk_mib.is_none() {
-            self.shared
-                .owned_by(owner)
-                .iter()
-                .for_each(|sandbox| sandbox.set_disk_limit(None));
+    /// Counts and admits under one lock. The error is the usage that leaves no room.
+    fn try_admit(&self, sandbox: &Arc<Sandbox>, quota: Quota) -> Result<Admission, AwakeUsage> {
+        let mut state = self.quotas.state.lock();
+        let usage = self.count_awake(&sandbox.owner, &state.waking);
+        if !usage.has_room_for(sandbox.spec.ram_mib, quota) {
+            return Err(usage);
         }
-    }
-
-    pub fn owners_with_disk_quota(&self) -> Vec<String> {
-        let book = self.shared.quotas.book();
-        book.by_owner
-            .iter()
-            .filter(|(_, quota)| quota.disk_mib.is_some())
-            .map(|(owner, _)| owner.clone())
-            .collect()
-    }
-
-    pub fn quota_of(&self, owner: &str) -> Quota {
-        self.shared.quotas.of(owner)
-    }
-
-    pub async fn quota(&self, owner: &str) -> Result<(Quota, Used), Error> {
-        let (awake, ram_mib) = self.shared.running(&self.shared.quotas.book(), owner);
-        let disk_mib = self.shared.disk_used_by(owner).await? >> 20;
-        Ok((
-            self.shared.quotas.of(owner),
-            Used {
-                awake,
-                ram_mib,
-                disk_mib,
-            },
-        ))
+        state.waking.push(sandbox.id.clone());
+        Ok(Admission {
+            sandbox: sandbox.clone(),
+        })
     }
 }

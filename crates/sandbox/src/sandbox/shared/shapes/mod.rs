@@ -1,303 +1,357 @@
-//! A booted snapshot for each shape of machine in use, so that creating a sandbox is a restore.
+//! Keeps a booted snapshot for each kind of machine in use, so that a create is only a restore.
 //!
-//! One holds no owner, secret or policy. Sandboxes have their own links to its files, so it may go at any time.
+//! Such a snapshot is called a *shape*. It holds no owner, secret or policy. Sandboxes have their
+//! own links to its files, so a shape may be removed at any time.
 
 mod make;
+mod pool;
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use dormouse_image::Disks;
-use dormouse_vmm::Image;
+use dormouse_vmm::{Fingerprint, Image};
 use fs_err as fs;
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared as SharedFuture};
+use futures_util::future::{self, BoxFuture};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::layout::{self, DISK, RAM};
-use crate::pool::Pool;
-use crate::registry::Shared;
+use self::pool::Pool;
+pub use self::pool::PooledVm;
+use super::Shared;
+use crate::error::{Error, host_io};
+use crate::layout::{self, RAM};
 use crate::scratch::ScratchFolder;
-use crate::{Error, Spec, blocking};
+use crate::spec::Spec;
 
-const ABOUT: &str = "shape.json";
-const UNUSED_FOR: Duration = Duration::from_secs(24 * 3600);
-const MAX_SHAPES: usize = 16;
-/// Those with a start command are counted apart and kept however old, since making one may outlast a client.
-const MAX_STARTED: usize = 64;
-const SWEEP_EVERY: Duration = Duration::from_secs(3600);
+/// The file in a shape's folder that holds its [`ShapeSpec`].
+const SPEC_FILE: &str = "shape.json";
+const KEY_LENGTH: usize = 24;
+/// A shape with no start command is removed once it has been unused for this long.
+const MAX_UNUSED: Duration = Duration::from_secs(24 * 3600);
+const MAX_PLAIN_SHAPES: usize = 16;
+/// Shapes with a start command are counted apart, and kept however old they are, since making one
+/// may take longer than a client waits.
+const MAX_STARTED_SHAPES: usize = 64;
 
-type Making = SharedFuture<BoxFuture<'static, Result<Arc<Shape>, Error>>>;
+/// A shape that is ready or is being made. Any number of callers can wait for it.
+type ShapeFuture = future::Shared<BoxFuture<'static, Result<Arc<Shape>, Error>>>;
 
 pub struct Shapes {
     folder: PathBuf,
-    disks: Disks,
-    all: Mutex<HashMap<String, Making>>,
+    by_key: Mutex<HashMap<String, ShapeFuture>>,
     pub pool: Pool,
 }
 
-/// It is not evicted while anyone but the registry holds it.
+/// A shape is not evicted while anything but [`Shapes`] holds it.
 pub struct Shape {
-    pub key: String,
+    key: String,
     pub folder: PathBuf,
-    pub about: About,
+    spec: ShapeSpec,
 }
 
+/// All that decides what is in a shape. This is a stored format, and its hash is the shape's key.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct About {
-    /// Only what makes the machine.
-    pub spec: Spec,
+pub struct ShapeSpec {
+    /// Those parts of a sandbox's spec that make the machine.
+    #[serde(rename = "spec")]
+    pub machine: Spec,
+    /// The platform's version.
     platform: String,
     /// A digest of the certificate of the gateway's CA, which the guest trusts.
     authority: String,
 }
 
-impl About {
+impl ShapeSpec {
+    /// The shape that a new sandbox with `spec` starts from.
     pub async fn of(shared: &Shared, spec: &Spec) -> Result<Self, Error> {
-        let Spec {
-            template_digest,
-            extra_disks,
-            user,
-            cpus,
-            ram_mib,
-            disk_mib,
-            ..
-        } = spec.clone();
-        let image = spec
-            .image
-            .start
-            .as_ref()
-            .map(|_| spec.image.clone())
-            .unwrap_or_default();
-        let spec = Spec {
-            template_digest,
-            extra_disks,
-            user,
-            cpus,
-            ram_mib,
-            disk_mib,
-            image,
+        let mut machine = Spec {
+            template_digest: spec.template_digest.clone(),
+            extra_disks: spec.extra_disks.clone(),
+            user: spec.user.clone(),
+            cpus: spec.cpus,
+            ram_mib: spec.ram_mib,
+            disk_mib: spec.disk_mib,
             ..Spec::default()
         };
+        // The template's settings leave a trace in the shape only through what it starts.
+        if spec.image.start.is_some() {
+            machine.image = spec.image.clone();
+        }
         Ok(Self {
-            spec,
+            machine,
             platform: shared.platform.version().await?,
-            authority: shared.authority(),
+            authority: shared.authority_digest(),
         })
     }
 
     pub fn key(&self) -> String {
-        blake3::hash(serde_json::json!(self).to_string().as_bytes()).to_hex()[..24].to_owned()
+        let json = dormouse_base::canonical_json(self);
+        blake3::hash(json.as_bytes()).to_hex()[..KEY_LENGTH].to_owned()
+    }
+
+    pub fn has_start_command(&self) -> bool {
+        self.machine.image.start.is_some()
     }
 }
 
 impl Shape {
-    fn last_used(&self) -> SystemTime {
-        fs::metadata(&self.folder)
-            .and_then(|about| about.modified())
-            .unwrap_or(SystemTime::UNIX_EPOCH)
+    /// Reads the shape that an earlier server left in `folder`, if it is of use.
+    fn load(folder: &Path) -> Option<Self> {
+        let json = fs::read(folder.join(SPEC_FILE)).ok()?;
+        let spec: ShapeSpec = serde_json::from_slice(&json).ok()?;
+        let key = spec.key();
+        // A VM's shape without RAM serves only the server that failed to save it.
+        let is_complete = layout::has_ram(folder) || layout::is_native(folder);
+        if !folder.ends_with(&key) || !is_complete {
+            return None;
+        }
+        Some(Self {
+            key,
+            folder: folder.to_owned(),
+            spec,
+        })
     }
 
-    pub fn touch(&self) {
-        let _ = std::fs::File::open(&self.folder)
-            .and_then(|folder| folder.set_modified(SystemTime::now()));
+    fn last_used(&self) -> SystemTime {
+        layout::modified_at(&self.folder).unwrap_or(SystemTime::UNIX_EPOCH)
+    }
+
+    fn mark_used(&self) {
+        // If this fails, the shape is only evicted sooner.
+        let _ = layout::touch(&self.folder);
     }
 }
 
+/// The shape, if it has been made.
+fn if_ready(shape: &ShapeFuture) -> Option<Arc<Shape>> {
+    shape.clone().now_or_never()?.ok()
+}
+
+/// Whether a shape's folder has its disk, and any RAM in it passes its checksums. This blocks.
+fn is_intact(folder: &Path, fingerprint: &Fingerprint) -> bool {
+    if !layout::has_disk(folder) {
+        return false;
+    }
+    if !layout::has_ram(folder) {
+        return true;
+    }
+    Image::open(&folder.join(RAM), fingerprint).is_ok_and(|image| image.verify().is_ok())
+}
+
 impl Shapes {
-    pub fn open(folder: PathBuf, disks: Disks, pool: usize) -> Result<Self, Error> {
+    /// Loads the shapes in `folder`, and removes whatever else is there.
+    pub fn open(folder: PathBuf, pool_size: usize) -> Result<Self, Error> {
         fs::create_dir_all(&folder).map_err(Error::host)?;
-        let mut all = HashMap::new();
-        for path in fs::read_dir(&folder)
-            .map_err(Error::host)?
-            .flatten()
-            .map(|entry| entry.path())
-        {
-            let about = fs::read(path.join(ABOUT))
-                .ok()
-                .and_then(|text| serde_json::from_slice::<About>(&text).ok());
-            // A VM's without RAM serves only the server that failed to save it.
-            match about.filter(|about| {
-                path.ends_with(about.key()) && (path.join(RAM).exists() || layout::is_native(&path))
-            }) {
-                Some(about) => {
-                    let shape = Arc::new(Shape {
-                        key: about.key(),
-                        folder: path,
-                        about,
-                    });
-                    all.insert(
-                        shape.key.clone(),
-                        std::future::ready(Ok(shape)).boxed().shared(),
-                    );
-                }
-                None => drop(fs::remove_dir_all(path)),
+        let mut by_key = HashMap::new();
+        for entry in fs::read_dir(&folder).map_err(Error::host)?.flatten() {
+            let path = entry.path();
+            if let Some(shape) = Shape::load(&path) {
+                let key = shape.key.clone();
+                let ready = std::future::ready(Ok(Arc::new(shape)));
+                by_key.insert(key, ready.boxed().shared());
+            } else if let Err(error) = fs::remove_dir_all(path) {
+                tracing::warn!(%error, "a useless snapshot of a template cannot be removed");
             }
         }
         Ok(Self {
             folder,
-            disks,
-            all: Mutex::new(all),
-            pool: Pool::new(pool),
+            by_key: Mutex::new(by_key),
+            pool: Pool::new(pool_size),
         })
     }
 
-    fn all(&self) -> MutexGuard<'_, HashMap<String, Making>> {
-        self.all.lock().unwrap_or_else(PoisonError::into_inner)
+    fn get(&self, key: &str) -> Option<Arc<Shape>> {
+        if_ready(self.by_key.lock().get(key)?)
     }
 
-    fn made(&self) -> Vec<Arc<Shape>> {
-        self.all()
-            .values()
-            .filter_map(|making| making.clone().now_or_never()?.ok())
-            .collect()
+    fn all_ready(&self) -> Vec<Arc<Shape>> {
+        self.by_key.lock().values().filter_map(if_ready).collect()
     }
 
-    /// The folders of those in which the start command of one of these templates has run.
-    pub fn started_from(&self, template_digests: &[String]) -> Vec<PathBuf> {
-        let mut shapes = self.made();
-        shapes.retain(|shape| shape.about.spec.image.start.is_some());
-        shapes.retain(|shape| template_digests.contains(&shape.about.spec.template_digest));
+    /// The folders of the shapes in which the start command of one of these templates has run.
+    pub fn folders_started_from(&self, template_digests: &[String]) -> Vec<PathBuf> {
+        let mut shapes = self.all_ready();
+        shapes.retain(|shape| {
+            shape.spec.has_start_command()
+                && template_digests.contains(&shape.spec.machine.template_digest)
+        });
         shapes.iter().map(|shape| shape.folder.clone()).collect()
     }
 
-    /// Returns once none is being made.
-    pub async fn settle(&self) {
-        let all: Vec<_> = self.all().values().cloned().collect();
-        futures_util::future::join_all(all).await;
+    /// Returns once the shapes that are being made have been made, or have failed.
+    pub async fn wait_until_made(&self) {
+        let all: Vec<_> = self.by_key.lock().values().cloned().collect();
+        future::join_all(all).await;
     }
 }
 
+/// The result of looking for a shape.
+enum Lookup {
+    Existing(ShapeFuture),
+    Started(ShapeFuture),
+}
+
 impl Shared {
-    fn authority(&self) -> String {
+    fn authority_digest(&self) -> String {
         blake3::hash(self.gateway.ca_pem().as_bytes()).to_string()
     }
 
-    /// Boots and saves one if there is none, or it is damaged. The read-only disks are those in `disks`. A new one
-    /// may take `room` bytes at most.
-    pub(crate) async fn shape(
+    /// Returns a shape whose files have been verified, and makes it if it is missing or damaged.
+    ///
+    /// A new shape gets the read-only disks in the folder `disks`, and may take at most `room`
+    /// bytes.
+    pub async fn shape(
         self: &Arc<Self>,
-        about: &About,
+        spec: &ShapeSpec,
         disks: &Path,
         room: Option<u64>,
     ) -> Result<Arc<Shape>, Error> {
-        let (making, is_new) = self.find_or_make(about, disks, room)?;
-        let shape = making.await?;
-        let (folder, fingerprint) = (shape.folder.clone(), self.platform.driver().fingerprint());
-        let check = move || {
-            let ram = || {
-                Image::open(&folder.join(RAM), &fingerprint)
-                    .and_then(|image| image.verify())
-                    .is_ok()
-            };
-            Ok(folder.join(DISK).exists() && (!folder.join(RAM).exists() || ram()))
+        let shape = match self.find_or_make_shape(spec, disks, room)? {
+            Lookup::Existing(shape) => shape.await?,
+            Lookup::Started(shape) => {
+                let shape = shape.await?;
+                shape.mark_used();
+                return Ok(shape);
+            }
         };
-        if is_new || blocking(check).await? {
-            shape.touch();
+
+        let folder = shape.folder.clone();
+        let fingerprint = self.platform.driver().fingerprint();
+        if host_io(move || Ok(is_intact(&folder, &fingerprint))).await? {
+            shape.mark_used();
             return Ok(shape);
         }
-        tracing::warn!(
-            "the snapshot in {} is damaged, and is made again",
-            shape.folder.display()
-        );
-        drop(self.evict(&shape));
-        self.find_or_make(about, disks, room)?.0.await
+
+        tracing::warn!(shape = %shape.key, "a template's snapshot is damaged, and is made again");
+        drop(self.evict_shape(&shape));
+        match self.find_or_make_shape(spec, disks, room)? {
+            Lookup::Existing(shape) | Lookup::Started(shape) => shape.await,
+        }
     }
 
-    fn find_or_make(
+    fn find_or_make_shape(
         self: &Arc<Self>,
-        about: &About,
+        spec: &ShapeSpec,
         disks: &Path,
         room: Option<u64>,
-    ) -> Result<(Making, bool), Error> {
-        let mut all = self.shapes.all();
-        let key = about.key();
-        if let Some(making) = all.get(&key) {
-            return Ok((making.clone(), false));
+    ) -> Result<Lookup, Error> {
+        let mut by_key = self.shapes.by_key.lock();
+        let key = spec.key();
+        if let Some(existing) = by_key.get(&key) {
+            return Ok(Lookup::Existing(existing.clone()));
         }
+
         let scratch = self.scratch.folder()?;
-        layout::share_disks(&about.spec, disks, &scratch).map_err(Error::host)?;
+        layout::share_read_only_disks(&spec.machine, disks, &scratch).map_err(Error::host)?;
         let shape = Shape {
             key: key.clone(),
             folder: self.shapes.folder.join(&key),
-            about: about.clone(),
+            spec: spec.clone(),
         };
-        // It is a task, so that it goes on for others if the first to ask is deleted.
+        // This is a task, so that it goes on for others if the first sandbox to ask is deleted.
         let shared = self.clone();
         let task = tokio::spawn(async move {
-            let made = shared.make_shape(&shape, scratch, room).await;
-            made.inspect_err(|_| drop(shared.shapes.all().remove(&shape.key)))
-                .map(|()| Arc::new(shape))
+            if let Err(error) = shared.make_shape(&shape, scratch, room).await {
+                shared.shapes.by_key.lock().remove(&shape.key);
+                return Err(error);
+            }
+            Ok(Arc::new(shape))
         });
-        let making = async { task.await.map_err(Error::host)? }.boxed().shared();
-        all.insert(key, making.clone());
-        Ok((making, true))
+        let started = async { task.await.map_err(Error::host)? }.boxed().shared();
+        by_key.insert(key, started.clone());
+        Ok(Lookup::Started(started))
     }
 
-    /// Does nothing if another has taken its place.
-    fn evict(&self, shape: &Arc<Shape>) -> Option<ScratchFolder> {
-        let mut all = self.shapes.all();
-        let current = all.get(&shape.key)?.clone().now_or_never()?.ok()?;
-        Arc::ptr_eq(&current, shape).then(|| all.remove(&shape.key))?;
+    /// Records that a sandbox has been made from a shape, and refills that shape's pool.
+    pub fn mark_shape_used(self: &Arc<Self>, spec: &ShapeSpec) {
+        if let Some(shape) = self.shapes.get(&spec.key()) {
+            shape.mark_used();
+            self.refill_pool(&shape.key);
+        }
+    }
+
+    pub fn refill_all_pools(self: &Arc<Self>) {
+        for shape in self.shapes.all_ready() {
+            self.refill_pool(&shape.key);
+        }
+    }
+
+    /// Forgets a shape, and returns its folder for removal. This does nothing if another shape has
+    /// taken its key.
+    fn evict_shape(&self, shape: &Arc<Shape>) -> Option<ScratchFolder> {
+        let mut by_key = self.shapes.by_key.lock();
+        let current = if_ready(by_key.get(&shape.key)?)?;
+        if !Arc::ptr_eq(&current, shape) {
+            return None;
+        }
+        by_key.remove(&shape.key);
         self.scratch.take(&shape.folder).ok()
     }
 
-    /// Evicts those that no new sandbox can have, those unused for a day, and the least used past the limit.
-    pub(crate) async fn sweep_shapes(&self) -> usize {
-        let (mut made, mut evicted) = (self.shapes.made(), 0);
-        if made.is_empty() {
+    /// Evicts the shapes that no new sandbox is likely to have, and the least recently used ones
+    /// past the limits. Returns how many.
+    pub async fn sweep_shapes(&self) -> usize {
+        let mut shapes = self.shapes.all_ready();
+        if shapes.is_empty() {
             return 0;
         }
         let Ok(platform) = self.platform.version().await else {
             return 0;
         };
-        made.sort_by_cached_key(|shape| std::cmp::Reverse(shape.last_used()));
-        let mut ranks = [0..MAX_SHAPES, 0..MAX_STARTED];
-        for shape in made {
-            let (spec, is_started) = (&shape.about.spec, shape.about.spec.image.start.is_some());
-            let mut digests = spec
-                .extra_disks
-                .iter()
-                .map(|disk| &disk.digest)
-                .chain([&spec.template_digest]);
-            let wanted = shape.about.platform == platform
-                && shape.about.authority == self.authority()
-                && digests.all(|digest| self.shapes.disks.path(digest).exists())
-                && (is_started
-                    || !shape
-                        .last_used()
-                        .elapsed()
-                        .is_ok_and(|unused| unused > UNUSED_FOR))
-                && ranks[usize::from(is_started)].next().is_some();
-            // The registry has one reference, and this loop another.
-            if !wanted && Arc::strong_count(&shape) == 2 {
-                let folder = self.evict(&shape);
-                self.shapes.pool.drain(Some(&shape.key)).await;
-                futures_util::future::OptionFuture::from(folder.map(ScratchFolder::remove)).await;
-                evicted += 1;
+        shapes.sort_by_cached_key(|shape| Reverse(shape.last_used()));
+
+        let mut plain_places = MAX_PLAIN_SHAPES;
+        let mut started_places = MAX_STARTED_SHAPES;
+        let mut evicted = 0;
+        for shape in shapes {
+            let places = if shape.spec.has_start_command() {
+                &mut started_places
+            } else {
+                &mut plain_places
+            };
+            if *places > 0 && self.is_shape_wanted(&shape, &platform) {
+                *places -= 1;
+                continue;
             }
+            // The map has one reference, and this loop has another. Any further one is a user.
+            if Arc::strong_count(&shape) != 2 {
+                continue;
+            }
+
+            tracing::info!(shape = %shape.key, "evicting a template's snapshot");
+            let folder = self.evict_shape(&shape);
+            self.shapes.pool.drain(Some(&shape.key)).await;
+            if let Some(folder) = folder {
+                folder.remove().await;
+            }
+            evicted += 1;
         }
         evicted
     }
 
-    pub(crate) fn existing_shape(&self, key: &str) -> Option<Arc<Shape>> {
-        self.shapes.all().get(key)?.clone().now_or_never()?.ok()
-    }
-}
+    /// Whether a new sandbox could have this shape, and is likely to.
+    fn is_shape_wanted(&self, shape: &Shape, platform: &str) -> bool {
+        let spec = &shape.spec;
+        if spec.platform != platform || spec.authority != self.authority_digest() {
+            return false;
+        }
 
-/// Runs for as long as the sandboxes are open.
-pub(crate) async fn keep_tidy(shared: Weak<Shared>) {
-    while let Some(shared) = shared.upgrade() {
-        shared.sweep_shapes().await;
-        shared.sweep_spares(shared.settings.cold_after);
-        shared
-            .shapes
-            .made()
-            .iter()
-            .for_each(|shape| shared.refill(&shape.key));
-        drop(shared);
-        tokio::time::sleep(SWEEP_EVERY).await;
+        let exists = |digest: &str| self.disks.path(digest).exists();
+        let has_disks = exists(&spec.machine.template_digest)
+            && spec
+                .machine
+                .extra_disks
+                .iter()
+                .all(|disk| exists(&disk.digest));
+        if !has_disks {
+            return false;
+        }
+
+        let unused_for = shape.last_used().elapsed().unwrap_or_default();
+        spec.has_start_command() || unused_for <= MAX_UNUSED
     }
 }
