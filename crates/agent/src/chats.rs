@@ -87,9 +87,9 @@ pub(crate) async fn create_in_new_sandbox(
 async fn create_in_sandbox(context: &Context, mut chat: Chat, name: &str) -> Result<Chat, Error> {
     let sandbox = context
         .sandboxes
-        .find_for(&chat.owner, chat.spec.end_user.as_deref(), name)?;
+        .find_for(&chat.owner, chat.spec.end_user.as_ref(), name)?;
     chat.sandbox = Some(sandbox.id.clone());
-    chat.spec.end_user = sandbox.spec.end_user().map(Into::into);
+    chat.spec.end_user = sandbox.spec.end_user();
     chat.spec.memory = sandbox.spec.memory.as_ref().map(|grant| grant.id.clone());
     chat.spec.harness = harness_in_sandbox(context, &chat, &sandbox).await?;
     let watch = repository::share_checkout(context, &mut chat).await?;

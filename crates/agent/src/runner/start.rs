@@ -70,7 +70,7 @@ async fn enter_sandbox<'a>(
     while sandbox.status().state == State::Asleep && turn.awaits_answer().await? {
         tokio::select! {
             () = turn.signalled() => {}
-            () = sandbox.stirred() => {}
+            () = sandbox.no_longer_asleep() => {}
         }
     }
     if turn.is_delivered() && matches!(sandbox.status().state, State::Cold | State::Failed) {

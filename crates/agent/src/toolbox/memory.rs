@@ -193,8 +193,10 @@ async fn memory_of(toolbox: &Toolbox, caller: &Caller) -> Result<Arc<Memory>, Fa
 /// The `path` argument, relative to the memory's root. Agents also write it as the clone has it.
 fn path_in_memory(input: &Input) -> &str {
     let path = input.text("path");
-    let relative = path.strip_prefix("/memory").unwrap_or(path);
-    relative.trim_matches('/')
+    match path.strip_prefix("/memory") {
+Some(rest) if rest.is_empty() || rest.starts_with('/') => rest.trim_matches('/'),
+_ => path.trim_matches('/'),
+}
 }
 
 /// The most results that a search returns.

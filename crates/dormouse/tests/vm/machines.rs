@@ -160,7 +160,7 @@ impl Trials {
             version: "1".into(),
             // A guest that wakes without its changed pages may hang, and the trial then waits all
             // of this.
-            patience: Duration::from_secs(60),
+            timeout: Duration::from_secs(60),
         };
         let platform = Platform::new(
             self.boot_folder.clone(),

@@ -116,8 +116,8 @@ impl BuildJob {
         // The SDK has sent only what a pattern matches, so a pattern means all that is in the
         // folder where it starts.
         let found = files
-            .source(source.as_bytes(), false)
-            .or_else(|_| files.source(folder_before_pattern(source).as_bytes(), false))?;
+            .source(source.as_bytes())
+            .or_else(|_| files.source(folder_before_pattern(source).as_bytes()))?;
 
         let owner = optional_argument(step, 2).unwrap_or(draft.user());
         let mut ownership = Ownership {

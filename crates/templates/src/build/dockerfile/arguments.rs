@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use dormouse_arch::Arch;
-use dormouse_dockerfile::{Dockerfile, Op, Variables, Word, at};
+use dormouse_dockerfile::{Dockerfile, Op, Variables, Word, at_line};
 
 pub struct BuildArguments<'a> {
     /// The values that the user has given with `--build-arg`.
@@ -25,7 +25,7 @@ impl<'a> BuildArguments<'a> {
             let mut global = arguments.global.clone();
             arguments
                 .declare(declared, &arguments.global, &mut global)
-                .with_context(|| at(step.line))?;
+                .with_context(|| at_line(step.line))?;
             arguments.global = global;
         }
         Ok(arguments)

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use anyhow::{Context, ensure};
 use dormouse_api::template::RecipeExtras;
 use dormouse_arch::Arch;
-use dormouse_dockerfile::{Command, Dockerfile, Op, Step, Variables, Word, at};
+use dormouse_dockerfile::{Command, Dockerfile, Op, Step, Variables, Word, at_line};
 use dormouse_oci::{Data, Health, Tree};
 
 use self::arguments::BuildArguments;
@@ -92,13 +92,13 @@ impl Builder<'_> {
             index,
             draft: self
                 .load_stage_base(index)
-                .with_context(|| at(stage.line))?,
+                .with_context(|| at_line(stage.line))?,
             arguments: Variables::new(),
             has_cmd: false,
         };
         for step in &stage.steps {
             self.apply(&mut state, step)
-                .with_context(|| at(step.line))?;
+                .with_context(|| at_line(step.line))?;
         }
         self.finished.insert(index, state.draft.clone());
         Ok(state.draft)
