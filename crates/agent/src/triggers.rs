@@ -36,9 +36,9 @@ pub async fn run_schedules(context: Arc<Context>) {
             tracing::warn!(error = error.chain(), "cannot read the schedules");
         }
         if let Err(error) = context.schedules.announce_pauses().await {
-tracing::warn!(%error, "cannot read the paused schedules");
-}
-tokio::time::sleep(POLL_INTERVAL).await;
+            tracing::warn!(%error, "cannot read the paused schedules");
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 

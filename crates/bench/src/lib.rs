@@ -37,8 +37,8 @@ pub struct Options {
     pub quick: bool,
     /// A harness to install, and to time from a cold boot.
     pub harness: Option<String>,
-/// The program that is PID 1 in the bare machines.
-pub guest_init: &'static [u8],
+    /// The program that is PID 1 in the bare machines.
+    pub guest_init: &'static [u8],
 }
 
 /// Runs the benchmark in a folder of `home`, with that home's `[vmm]` settings, and leaves nothing

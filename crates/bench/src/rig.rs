@@ -40,7 +40,7 @@ pub struct Rig {
     pub api: Api,
     pub scale: Scale,
     pub home: Home,
-guest_init: &'static [u8],
+    guest_init: &'static [u8],
     /// Whether the user's home has the lean kernel, which the rig's home then has too.
     pub has_lean_kernel: bool,
     /// The `[vmm]` section of the user's configuration.
@@ -71,7 +71,11 @@ impl TemplateSnapshot {
 
 impl Rig {
     /// Makes an empty home for the benchmark inside the user's home.
-    pub async fn new(user_home: &Home, scale: Scale, guest_init: &'static [u8]) -> anyhow::Result<Self> {
+    pub async fn new(
+        user_home: &Home,
+        scale: Scale,
+        guest_init: &'static [u8],
+    ) -> anyhow::Result<Self> {
         let home = Home {
             root: user_home.root.join("bench"),
             cache: user_home.cache.clone(),

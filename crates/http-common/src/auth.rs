@@ -298,7 +298,6 @@ pub fn access_token_holder(
         .check_sandbox_token(token, Scope::Access, sandbox)
 }
 
-
 /// Ties a request to the credential that admitted it. The request then ends if the credential is
 /// revoked, and its log lines name the credential's owner.
 pub fn bind_to(credential: &Credential, request: &Parts) {

@@ -225,7 +225,7 @@ impl From<dormouse_memory::Error> for Error {
             E::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             E::OverQuota(_) => StatusCode::TOO_MANY_REQUESTS,
             E::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
-            E::Outside(_) => StatusCode::BAD_GATEWAY,
+            E::Upstream(_) => StatusCode::BAD_GATEWAY,
             E::Io(_) | E::Index(_) | E::Other(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::caused(status, anyhow::Error::msg(error.to_string()))

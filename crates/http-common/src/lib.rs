@@ -4,14 +4,14 @@
 //! what an operation does belongs to `dormouse_node` and the crates beneath it.
 
 pub mod auth;
-pub mod downloads;
-pub mod paging;
 pub mod cutoff;
+pub mod downloads;
 pub mod error;
 pub mod events;
 pub mod extract;
 pub mod links;
 pub mod notice;
+pub mod paging;
 pub mod room;
 pub mod task;
 pub mod trace;

@@ -8,15 +8,15 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
-use dormouse_gateway::{Followed, follow_redirects};
-use http::{HeaderMap, HeaderValue, Request, Response};
-use hyper::body::Incoming;
 use dormouse_arch::Arch;
 use dormouse_gateway::Gateway;
+use dormouse_gateway::{Followed, follow_redirects};
 use dormouse_vmm::Firecracker;
 use fs_err as fs;
-use http::header::{LOCATION, USER_AGENT};
+use http::header::USER_AGENT;
+use http::{HeaderMap, HeaderValue, Request, Response};
 use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
 use url::Url;
 
 const RELEASES: &str = "https://github.com/firecracker-microvm/firecracker/releases/download";
@@ -145,11 +145,11 @@ fn extract(archive: &[u8], name: &str) -> anyhow::Result<Vec<u8>> {
     bail!("its archive has no `{name}`")
 }
 
-
 async fn get(gateway: &Gateway, url: &str) -> anyhow::Result<Bytes> {
     let headers = HeaderMap::from_iter([(USER_AGENT, HeaderValue::from_static("dormouse"))]);
     let send = |request| send_once(gateway, request);
-    let Followed { url, reply } = follow_redirects(Url::parse(url)?, headers, MAX_REDIRECTS, send).await?;
+    let Followed { url, reply } =
+        follow_redirects(Url::parse(url)?, headers, MAX_REDIRECTS, send).await?;
 
     let host = url.host_str().unwrap_or_default();
     let status = reply.status();
@@ -160,7 +160,10 @@ async fn get(gateway: &Gateway, url: &str) -> anyhow::Result<Bytes> {
     }
 }
 
-async fn send_once(gateway: &Gateway, request: Request<Vec<u8>>) -> anyhow::Result<Response<Incoming>> {
+async fn send_once(
+    gateway: &Gateway,
+    request: Request<Vec<u8>>,
+) -> anyhow::Result<Response<Incoming>> {
     let host = request.uri().host().unwrap_or_default().to_owned();
     let reply = tokio::time::timeout(REPLY_TIMEOUT, gateway.open(request)).await;
     let reply = reply.with_context(|| format!("{host} does not answer"))?;

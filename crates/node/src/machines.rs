@@ -31,8 +31,8 @@ const WITHOUT_FIRECRACKER: &str = "sandboxes run on QEMU, which is slower to cre
 /// The drivers that sandboxes may run on, and what the operator should know about that choice.
 pub struct Machines {
     /// The drivers to try, the best first.
-candidates: Vec<Candidate>,
-fallback: Arc<dyn VmmDriver>,
+    candidates: Vec<Candidate>,
+    fallback: Arc<dyn VmmDriver>,
     pub no_kvm: Option<NoKvm>,
     /// Why `auto` will not try Firecracker on a host that has KVM.
     pub no_firecracker: Option<String>,
@@ -95,7 +95,9 @@ impl Machines {
     }
 
     fn new(candidates: Vec<Candidate>, fallback: Arc<dyn VmmDriver>) -> Self {
-        Self { candidates, fallback,
+        Self {
+            candidates,
+            fallback,
             no_kvm: None,
             no_firecracker: None,
             notices: Vec::new(),
@@ -103,12 +105,18 @@ impl Machines {
     }
 
     /// The platform that boots `guest_init` on these drivers. It takes the candidates.
-pub fn take_platform(&mut self, home: &Home, guest_init: &'static [u8]) -> Platform {
-let candidates = std::mem::take(&mut self.candidates);
-Platform::new(home.root.join("boot"), Cache::new(&home.cache), candidates, self.fallback.clone(), guest_init)
-}
+    pub fn take_platform(&mut self, home: &Home, guest_init: &'static [u8]) -> Platform {
+        let candidates = std::mem::take(&mut self.candidates);
+        Platform::new(
+            home.root.join("boot"),
+            Cache::new(&home.cache),
+            candidates,
+            self.fallback.clone(),
+            guest_init,
+        )
+    }
 
-fn find(home: &Home, config: &Config, driver: Driver) -> anyhow::Result<Self> {
+    fn find(home: &Home, config: &Config, driver: Driver) -> anyhow::Result<Self> {
         if Arch::guest() != Arch::HOST {
             return Self::foreign(home, config, driver);
         }
@@ -142,7 +150,7 @@ fn find(home: &Home, config: &Config, driver: Driver) -> anyhow::Result<Self> {
 
     fn containers(home: &Home, config: &Config) -> anyhow::Result<Self> {
         let runtime = Container::find(&config.vmm.runc(&home.root))?;
-        let mut machines = Self::new( Vec::new(), Arc::new(runtime));
+        let mut machines = Self::new(Vec::new(), Arc::new(runtime));
         machines.notices.push(SHARED_KERNEL.into());
         if config.sandbox.pool > 0 {
             let notice = "sandbox.pool has no effect on containers";
@@ -163,15 +171,12 @@ fn find(home: &Home, config: &Config, driver: Driver) -> anyhow::Result<Self> {
         }
         let firecracker = Firecracker::find(&vmm.firecracker(&home.root))?;
         require_kvm().context("Firecracker needs KVM")?;
-        Ok(Self::new(
-            Vec::new(),
-            firecracker.saving(vmm.save_ram),
-        ))
+        Ok(Self::new(Vec::new(), firecracker.saving(vmm.save_ram)))
     }
 
     fn emulated(home: &Home, config: &Config, no_kvm: NoKvm) -> anyhow::Result<Self> {
         let qemu = Qemu::find(&config.vmm.qemu(&home.root))?;
-        let mut machines = Self::new( Vec::new(), qemu.saving(config.vmm.save_ram));
+        let mut machines = Self::new(Vec::new(), qemu.saving(config.vmm.save_ram));
         machines.no_kvm = Some(no_kvm);
         Ok(machines)
     }
@@ -203,7 +208,7 @@ fn find(home: &Home, config: &Config, driver: Driver) -> anyhow::Result<Self> {
             qemu.saving(vmm.save_ram)
         };
 
-        let mut machines = Self::new( candidates, fallback);
+        let mut machines = Self::new(candidates, fallback);
         machines.no_firecracker = no_firecracker;
         Ok(machines)
     }
@@ -214,7 +219,7 @@ fn candidate(config: &Config, driver: Arc<dyn VmmDriver>, version: &str) -> Cand
     Candidate {
         driver,
         version: format!("{version} on {:?} {:?}", host.release(), host.version()),
-        patience: config.sandbox.boot_timeout.unwrap_or(TRIAL_TIMEOUT),
+        timeout: config.sandbox.boot_timeout.unwrap_or(TRIAL_TIMEOUT),
     }
 }
 
@@ -252,7 +257,8 @@ fn without_firecracker(reason: &anyhow::Error) -> String {
 /// The platform that a server on this home has, ready to boot guests.
 pub async fn platform(home: &Home, guest_init: &'static [u8]) -> anyhow::Result<Platform> {
     let config = Config::load(&home.config_file())?;
-    let platform = Machines::find(home, &config, config.vmm.driver)?.take_platform(home, guest_init);
+    let platform =
+        Machines::find(home, &config, config.vmm.driver)?.take_platform(home, guest_init);
     platform.prepare().await?;
     Ok(platform)
 }

@@ -47,8 +47,8 @@ const NO_CONTACT: &str = "mailto:operator@example.com";
 /// What the server has settled before it opens its node.
 pub struct Startup {
     pub gateway: GatewaySetup,
-/// The program that is PID 1 in every guest.
-pub guest_init: &'static [u8],
+    /// The program that is PID 1 in every guest.
+    pub guest_init: &'static [u8],
     /// The driver from the command line, which overrides the configuration's.
     pub driver: Option<Driver>,
     /// The address on which the server listens for plain HTTP.
@@ -74,7 +74,7 @@ impl Node {
 
         let mut machines = Machines::gather(&home, config, startup.driver, &gateway).await?;
         let platform = machines.take_platform(&home, startup.guest_init);
-let platform = Arc::new(platform.limited_by(claim_cgroups()));
+        let platform = Arc::new(platform.limited_by(claim_cgroups()));
 
         let url = local_url(startup.address);
         let public_url = config.server.public_url.clone().or(startup.https_url);

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use async_trait::async_trait;
 use dormouse_base::{UserId, error_chain};
-use dormouse_memory::{Allowance, Error as MemoryError, Room};
+use dormouse_memory::{Allowance, Error as MemoryError, Reservation};
 use dormouse_sandbox::{Error as SandboxError, Meter, Stored};
 
 use crate::{Node, Result};
@@ -42,7 +42,7 @@ impl Meter for StorageMeter {
 
 #[async_trait]
 impl Allowance for StorageMeter {
-    async fn take(&self, owner: &UserId, bytes: u64) -> Result<Room, MemoryError> {
+    async fn reserve(&self, owner: &UserId, bytes: u64) -> Result<Reservation, MemoryError> {
         let Some(node) = self.node() else {
             return Ok(Box::new(()));
         };

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::blobs::Blobs;
 use crate::digest::Checked;
 use crate::layer::Data;
-use crate::manifest::{self, ConfigFile, Descriptor, ImageBuilder, Manifest, ImageSource, read};
+use crate::manifest::{self, ConfigFile, Descriptor, ImageBuilder, ImageSource, Manifest, read};
 use crate::tree::Tree;
 use crate::{Image, shown};
 

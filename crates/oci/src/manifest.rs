@@ -164,7 +164,11 @@ pub trait ImageSource {
 }
 
 /// Builds the image for the guests' platform that an index or a manifest leads to.
-pub fn assemble(source: &mut impl ImageSource, top: Manifest, blobs: &Blobs) -> anyhow::Result<Image> {
+pub fn assemble(
+    source: &mut impl ImageSource,
+    top: Manifest,
+    blobs: &Blobs,
+) -> anyhow::Result<Image> {
     let manifest = follow_indexes(source, top)?;
     let config = manifest
         .config
@@ -182,7 +186,10 @@ pub fn assemble(source: &mut impl ImageSource, top: Manifest, blobs: &Blobs) -> 
     Ok(builder.finish())
 }
 
-fn follow_indexes(source: &mut impl ImageSource, mut manifest: Manifest) -> anyhow::Result<Manifest> {
+fn follow_indexes(
+    source: &mut impl ImageSource,
+    mut manifest: Manifest,
+) -> anyhow::Result<Manifest> {
     for _ in 0..MAX_NESTING {
         let Some(mut offered) = manifest.manifests.take() else {
             break;

@@ -3,18 +3,17 @@
 use std::fmt;
 use std::io::Read;
 
-
+use crate::network::{MAX_TRIES, PAUSE, Reply, is_loopback};
 use anyhow::{Context, anyhow, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use crate::network::{MAX_TRIES, PAUSE, Reply, is_loopback};
 use http::header::{ACCEPT, AUTHORIZATION, RANGE, USER_AGENT, WWW_AUTHENTICATE};
 use http::{Request, StatusCode};
 use serde_json::Value;
 use url::Url;
 
 use crate::layer::Data;
-use crate::manifest::{self, ConfigFile, Descriptor, Manifest, ImageSource, read};
+use crate::manifest::{self, ConfigFile, Descriptor, ImageSource, Manifest, read};
 use crate::{Blobs, Checked, Download, Image, Reference, shown};
 
 const ACCEPTED_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
@@ -24,7 +23,6 @@ const ACCEPTED_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     */*;q=0.1";
 /// How much of a layer's digest is shown: `sha256:` and twelve digits.
 const SHORT_DIGEST: usize = 19;
-
 
 pub trait Transport {
     /// Sends a GET request, and follows its redirects. `Authorization` must go only to the
@@ -58,7 +56,6 @@ impl fmt::Display for Unreachable {
         write!(f, "cannot reach {}", self.0)
     }
 }
-
 
 /// Gets `url` from the byte `from` on. `authorization` goes only to the URL's own origin.
 pub fn request(

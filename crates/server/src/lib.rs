@@ -6,10 +6,10 @@
 mod router;
 mod start;
 
+pub use dormouse_http::assets::Asset;
 pub use dormouse_node::config::{Driver, parse_domain, parse_https_listen, parse_listen};
 pub use dormouse_node::doctor::{Check, Verdict, doctor};
 pub use dormouse_node::home::{lock, running_sandboxes};
 pub use dormouse_node::machines::{configured_driver, container_runtime, platform, vmm_settings};
-pub use dormouse_http::assets::Asset;
 pub use router::openapi;
 pub use start::{Embedded, Ending, Options, Server};

@@ -43,10 +43,10 @@ pub struct Options {
 
 /// What the binary embeds, and hands down.
 pub struct Embedded {
-/// The program that is PID 1 in every guest.
-pub guest_init: &'static [u8],
-/// The app's files.
-pub app: Vec<Asset>,
+    /// The program that is PID 1 in every guest.
+    pub guest_init: &'static [u8],
+    /// The app's files.
+    pub app: Vec<Asset>,
 }
 
 /// Why [`Server::run`] has returned.
@@ -84,7 +84,9 @@ impl Server {
         let https = secure.as_ref().map(|secure| secure.https.clone());
         raise_file_limit();
 
-        let startup = Startup { gateway, guest_init: embedded.guest_init,
+        let startup = Startup {
+            gateway,
+            guest_init: embedded.guest_init,
             driver: options.driver,
             address,
             https_url: https.as_ref().map(|https| https.url()),
@@ -92,7 +94,13 @@ impl Server {
         let (node, guests) = Node::open(home, &config, startup).await?;
 
         let previews_ip = https.as_ref().map_or(address, |https| https.address).ip();
-        let app = App::new(node.clone(), https, previews_ip, &config.server, embedded.app);
+        let app = App::new(
+            node.clone(),
+            https,
+            previews_ip,
+            &config.server,
+            embedded.app,
+        );
         app.reopen_previews().await?;
         tokio::spawn(dormouse_http::guest::serve(app.clone(), guests));
         node.renew_spares();

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use dormouse_base::{ApprovalId, CallId, ChatId, fault, now};
+use dormouse_base::{ApprovalId, CallId, ChatId, EndUserId, UserId, fault, now};
 use dormouse_store::CallFilter;
 use futures_util::FutureExt;
 use tokio::sync::watch;
@@ -141,7 +141,7 @@ impl Tools {
             id: id.clone(),
             owner: caller.owner.clone(),
             end_user: caller.end_user.clone(),
-            sandbox: caller.sandbox.clone().map(String::from).unwrap_or_default(),
+            sandbox: caller.sandbox.clone().unwrap_or("".into()),
             status: String::new(),
             spec: Record {
                 caller: caller.clone(),
@@ -438,13 +438,13 @@ impl Tools {
     }
 
     /// The owner's calls that wait for an approval.
-    pub(crate) fn asking_calls(&self, owner: &str) -> Vec<Arc<Call>> {
+    pub(crate) fn asking_calls(&self, owner: &UserId) -> Vec<Arc<Call>> {
         let live = lock(&self.live);
         let calls = live
             .values()
             .filter_map(|entry| entry.call.borrow().clone());
         calls
-            .filter(|call| call.owner == owner && Status::of(call) == Status::Asking)
+            .filter(|call| call.owner == *owner && Status::of(call) == Status::Asking)
             .collect()
     }
 
@@ -546,7 +546,7 @@ impl Tools {
     pub(crate) async fn follow(
         &self,
         caller: &Caller,
-        id: &str,
+        id: &CallId,
         wait: Duration,
     ) -> Result<Arc<Call>, Error> {
         let own = |call: Option<Arc<Call>>| {
@@ -584,7 +584,7 @@ impl Tools {
     /// The audit log, newest first.
     pub async fn calls(
         &self,
-        owner: &str,
+        owner: &UserId,
         filter: CallFilter<'_>,
         limit: u32,
     ) -> Result<Vec<Call>, Error> {
@@ -606,9 +606,9 @@ impl Tools {
         Ok(self.store.remove_calls_before(now() - AUDITED_MS).await?)
     }
 
-    pub async fn erase_end_user(&self, owner: &str, end_user: &str) -> Result<(), Error> {
+    pub async fn erase_end_user(&self, owner: &UserId, end_user: &EndUserId) -> Result<(), Error> {
         let is_theirs =
-            |call: &Arc<Call>| call.owner == owner && call.end_user.as_deref() == Some(end_user);
+            |call: &Arc<Call>| call.owner == *owner && call.end_user.as_ref() == Some(end_user);
         lock(&self.live).retain(|_, entry| !entry.call.borrow().as_ref().is_some_and(is_theirs));
         Ok(self.store.remove_calls_of(owner, end_user).await?)
     }

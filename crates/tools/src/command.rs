@@ -208,11 +208,14 @@ impl Tools {
                     .or(request.wait)
                     .unwrap_or(USUAL_LONG_WAIT),
             );
-            return Ok(Shown::of_call(self.follow(caller, id, wait).await?, json));
+            return Ok(Shown::of_call(
+                self.follow(caller, &id.into(), wait).await?,
+                json,
+            ));
         }
         let filter = CallFilter {
-            sandbox: Some(caller.sandbox.as_deref().unwrap_or_default()),
-            end_user: caller.end_user.as_deref(),
+            sandbox: caller.sandbox.as_ref(),
+            end_user: caller.end_user.as_ref(),
             before: None,
         };
         let describe = |call: Call| json!({"handle": call.id, "path": call.spec.path, "status": call.status, "started_at": dormouse_api::units::timestamp(call.created_at)});

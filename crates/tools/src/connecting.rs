@@ -5,6 +5,7 @@
 //! and is made on no other.
 
 use dormouse_api::tools::{self as api, NewConnection};
+use dormouse_base::UserId;
 use dormouse_chat::{Outcome, Topic};
 use dormouse_sandbox::Rule;
 
@@ -15,7 +16,7 @@ impl Tools {
     /// If it replaces a local server, a notice says where that server's files are kept.
     pub async fn add_connection(
         &self,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         new: NewConnection,
         allow: Vec<Rule>,
@@ -39,7 +40,7 @@ impl Tools {
     /// For a local server, returns a notice that says where its files are kept.
     pub async fn remove_connection(
         &self,
-        owner: &str,
+        owner: &UserId,
         name: &str,
     ) -> Result<Option<String>, Error> {
         let removed = self
@@ -67,7 +68,7 @@ impl Tools {
     }
 
     /// Takes back the open approvals of calls whose connection is gone. An answer to one would be refused anyway.
-    async fn withdraw_orphaned_questions(&self, owner: &str) {
+    async fn withdraw_orphaned_questions(&self, owner: &UserId) {
         for call in self.asking_calls(owner) {
             if let Some(chat) = &call.spec.caller.chat
                 && self.is_orphaned(&call).await

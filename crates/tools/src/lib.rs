@@ -29,6 +29,7 @@ mod words;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use dormouse_base::UserId;
 use dormouse_chat::Conversations;
 use dormouse_store::Store;
 
@@ -103,7 +104,7 @@ impl Tools {
         tools.recover().await.map(|()| tools)
     }
 
-    async fn built_in(&self, owner: &str, name: &str) -> Result<Option<&dyn Namespace>, Error> {
+    async fn built_in(&self, owner: &UserId, name: &str) -> Result<Option<&dyn Namespace>, Error> {
         let Some(own) = self.builtin.iter().find(|own| own.name() == name) else {
             return Ok(None);
         };

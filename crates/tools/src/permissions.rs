@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use dormouse_api::tools::{ToolRules, Verdict};
-use dormouse_base::{ChatId, SandboxId};
+use dormouse_base::{ChatId, SandboxId, UserId};
 use dormouse_chat::{Agents, Chats, Conversations};
 use dormouse_sandbox::Sandboxes;
 use dormouse_store::Store;
@@ -84,11 +84,11 @@ impl Permissions {
     }
 
     /// Takes back all that the owner has granted in `namespace`, to agents, chats and sandboxes.
-    pub async fn revoke(&self, owner: &str, namespace: &str) -> Result<(), Error> {
+    pub async fn revoke(&self, owner: &UserId, namespace: &str) -> Result<(), Error> {
         let mut tx = self.store.begin().await?;
         let revoke = |rules: &mut ToolRules| revoke_rules(rules, namespace);
         self.agents
-            .change_all_tool_rules(&mut tx, &owner.into(), revoke)
+            .change_all_tool_rules(&mut tx, owner, revoke)
             .await?;
         tx.record_revocation(owner, namespace).await?;
         tx.commit().await?;

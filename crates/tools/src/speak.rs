@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use dormouse_base::CallId;
 use dormouse_gateway::Gateway;
 
 use secrecy::ExposeSecret;
@@ -91,7 +92,13 @@ impl Namespace for Speech {
         ]
     }
 
-    async fn call(&self, _: &Caller, _: &str, _: &str, input: &Input) -> Result<Output, Failure> {
+    async fn call(
+        &self,
+        _: &Caller,
+        _: &CallId,
+        _: &str,
+        input: &Input,
+    ) -> Result<Output, Failure> {
         let sound = tokio::time::timeout(PATIENCE, self.say(input))
             .await
             .map_err(|_| "the speech endpoint gave no answer in time")??;

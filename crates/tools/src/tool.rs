@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 pub use dormouse_api::tools::Effect;
-use dormouse_base::{ChatId, EndUserId, MemoryId, SandboxId, UserId};
+use dormouse_base::{CallId, ChatId, EndUserId, MemoryId, SandboxId, UserId};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -293,7 +293,7 @@ pub trait Namespace: Send + Sync {
     async fn call(
         &self,
         caller: &Caller,
-        id: &str,
+        id: &CallId,
         action: &str,
         input: &Input,
     ) -> Result<Output, Failure>;

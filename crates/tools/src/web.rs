@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use dormouse_base::CallId;
 use dormouse_gateway::Gateway;
 use dormouse_sandbox::Sandboxes;
 use encoding_rs::{Encoding, UTF_8};
@@ -161,7 +162,7 @@ impl Namespace for Web {
     async fn call(
         &self,
         caller: &Caller,
-        _: &str,
+        _: &CallId,
         _: &str,
         input: &Input,
     ) -> Result<Output, Failure> {

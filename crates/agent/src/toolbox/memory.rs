@@ -194,9 +194,9 @@ async fn memory_of(toolbox: &Toolbox, caller: &Caller) -> Result<Arc<Memory>, Fa
 fn path_in_memory(input: &Input) -> &str {
     let path = input.text("path");
     match path.strip_prefix("/memory") {
-Some(rest) if rest.is_empty() || rest.starts_with('/') => rest.trim_matches('/'),
-_ => path.trim_matches('/'),
-}
+        Some(rest) if rest.is_empty() || rest.starts_with('/') => rest.trim_matches('/'),
+        _ => path.trim_matches('/'),
+    }
 }
 
 /// The most results that a search returns.

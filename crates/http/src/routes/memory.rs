@@ -216,7 +216,7 @@ fn describe_problem(problem: Problem) -> api::Problem {
     api::Problem {
         path: problem.path,
         line: problem.line,
-        kind: problem.kind.into(),
+        kind: problem.kind.as_str().into(),
         message: problem.message,
     }
 }

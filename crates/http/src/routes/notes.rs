@@ -12,6 +12,7 @@ use dormouse_http_common::auth::OwnMemory;
 use dormouse_http_common::downloads::saved_as;
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
+use dormouse_memory::LogFilter;
 use dormouse_memory::{Author, Commit, Entry, FileChange, Hit};
 use dormouse_node::memories::{self, FoundNote};
 use serde::Deserialize;
@@ -199,10 +200,14 @@ async fn list_commits(
 ) -> Result<Json<Vec<api::Commit>>> {
     let skip = query.skip.unwrap_or(0);
     let limit = query.limit.unwrap_or(DEFAULT_COMMITS_LIMIT);
-    let is_brief = query.brief.unwrap_or(false);
+    let filter = if query.brief.unwrap_or(false) {
+        LogFilter::WithoutServer
+    } else {
+        LogFilter::All
+    };
 
     let commits = memory
-        .log(query.path.as_deref(), skip, limit, is_brief)
+        .log(query.path.as_deref(), skip, limit, filter)
         .await?;
     Ok(Json(commits.into_iter().map(describe_commit).collect()))
 }
@@ -275,7 +280,7 @@ fn describe_commit(commit: Commit) -> api::Commit {
     api::Commit {
         id: commit.id,
         author: commit.author,
-        by: commit.by.into(),
+        by: commit.by.as_str().into(),
         time: timestamp(commit.time),
         subject: commit.subject,
         paths: commit.paths,

@@ -6,6 +6,7 @@ use axum::Json;
 use axum::extract::{Path, Query, Request, State};
 use axum::response::Response;
 use dormouse_api::tools::{AgentTool, GraphqlRequest, ToolCall, ToolRules, Verdict};
+use dormouse_base::SandboxId;
 use dormouse_http_common::auth::{Acting, Caller};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
@@ -72,9 +73,10 @@ async fn list_calls(
     State(app): State<App>,
     Query(query): Query<CallsQuery>,
 ) -> Result<Json<Vec<ToolCall>>> {
+    let sandbox = query.sandbox.as_deref().map(SandboxId::from);
     let filter = CallFilter {
         end_user: acting.end_user.as_ref(),
-        sandbox: query.sandbox.as_deref(),
+        sandbox: sandbox.as_ref(),
         before: query.before.as_deref().map(parse_millis).transpose()?,
     };
     let limit = query

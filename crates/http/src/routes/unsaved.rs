@@ -142,7 +142,7 @@ fn describe(work: UnsavedWork) -> api::Unsaved {
 fn describe_files(work: Unsaved) -> api::Unsaved {
     api::Unsaved {
         id: work.id,
-        sandbox: work.sandbox,
+        sandbox: work.sandbox.into(),
         time: timestamp(work.time),
         reason: work.reason,
         files: work.files.into_iter().map(describe_file).collect(),
@@ -160,7 +160,7 @@ fn describe_file(file: UnsavedFile) -> api::UnsavedFile {
 fn describe_disk(disk: Snapshot) -> api::Unsaved {
     api::Unsaved {
         id: disk.id.into(),
-        sandbox: disk.spec.sandbox,
+        sandbox: disk.spec.sandbox.into(),
         time: timestamp(disk.created_at),
         reason: KEPT_DISK_REASON.into(),
         files: Vec::new(),

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use dormouse_memory::AccessKey;
 use dormouse_memory::Bucket;
 use dormouse_model::{Api, Model};
 use jiff::tz::TimeZone;
@@ -112,7 +113,10 @@ impl Storage {
              or as a folder's path"
         );
         let key = match (&self.access_key_id, &self.secret_access_key) {
-            (Some(id), Some(secret)) => Some((id.clone(), secret.clone())),
+            (Some(id), Some(secret)) => Some(AccessKey {
+                id: id.clone(),
+                secret: secret.clone(),
+            }),
             (None, None) => None,
             _ => bail!("give both storage.access_key_id and storage.secret_access_key"),
         };

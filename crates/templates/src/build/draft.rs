@@ -75,7 +75,8 @@ impl Draft {
         self.image
             .tree
             .make_folder(path.as_bytes(), owner.unwrap_or(accounts::ROOT))?;
-        self.image.record_change(&format!("folder {path:?} {owner:?}"));
+        self.image
+            .record_change(&format!("folder {path:?} {owner:?}"));
 
         let folder = if path == "/" {
             "/"

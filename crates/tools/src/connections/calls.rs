@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_api::tools as api;
+use dormouse_base::UserId;
 use dormouse_store::Table;
 use tokio_util::sync::CancellationToken;
 
@@ -18,7 +19,7 @@ impl Connections {
     /// The sign-in's link stops working once `revoked` is cancelled.
     pub async fn connect(
         &self,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         redirect: &str,
         revoked: &CancellationToken,
@@ -46,7 +47,7 @@ impl Connections {
     /// not among `used`. Returns it with that message's number, or `None` if they have no account.
     pub async fn mailed_code(
         &self,
-        owner: &str,
+        owner: &UserId,
         from: &str,
         after: i64,
         used: &[u64],

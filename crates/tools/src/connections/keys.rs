@@ -3,7 +3,7 @@
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use dormouse_api::tools as api;
-use dormouse_base::{now, random};
+use dormouse_base::{UserId, now, random};
 use dormouse_redact::Redactor;
 use secrecy::ExposeSecret;
 use tokio_util::sync::CancellationToken;
@@ -38,7 +38,7 @@ impl Part {
 }
 
 pub struct SignIn {
-    pub owner: String,
+    pub owner: UserId,
     name: String,
     connection: String,
     verifier: String,
@@ -67,7 +67,7 @@ pub fn scrub_output(mut output: Output, redactor: &Redactor) -> Output {
 }
 
 impl Connections {
-    pub(super) async fn redactor(&self, owner: &str, spec: &Spec) -> Redactor {
+    pub(super) async fn redactor(&self, owner: &UserId, spec: &Spec) -> Redactor {
         let mut values = Vec::new();
         for part in Part::ALL {
             values.extend(

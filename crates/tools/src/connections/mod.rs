@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use dormouse_api::tools as api;
-use dormouse_base::ChatId;
+use dormouse_base::{ChatId, SandboxId, UserId};
 use dormouse_gateway::Gateway;
 use dormouse_sandbox::Sandboxes;
 use dormouse_store::{Named, Store, Table};
@@ -44,7 +44,7 @@ enum Kind {
     },
     Local {
         command: Vec<String>,
-        sandbox: String,
+        sandbox: SandboxId,
     },
     Mail(mail::Account),
 }
@@ -66,7 +66,7 @@ pub struct Connections {
 /// A connection as a caller saw it. It refers to nothing once another server or account has the name.
 #[derive(Clone, Copy)]
 pub(crate) struct Target<'a> {
-    pub owner: &'a str,
+    pub owner: &'a UserId,
     pub name: &'a str,
     pub identity: &'a str,
 }
@@ -80,7 +80,7 @@ pub(crate) fn replaced(name: &str) -> String {
 /// One connection's record, under its slot's lock.
 struct Held<'a> {
     all: &'a Connections,
-    owner: &'a str,
+    owner: &'a UserId,
     name: &'a str,
     spec: Spec,
     session: tokio::sync::OwnedMutexGuard<Option<Arc<Session>>>,
@@ -100,7 +100,7 @@ fn describe(name: &str, spec: &Spec) -> api::Connection {
         name: name.into(),
         kind: kind.into(),
         target,
-        sandbox,
+        sandbox: sandbox.map(String::from),
         tools: spec.tools().len(),
         problem: spec.problem.clone(),
         sign_in: None,
@@ -161,14 +161,14 @@ impl Connections {
         }
     }
 
-    fn slot(&self, owner: &str, name: &str) -> Slot {
+    fn slot(&self, owner: &UserId, name: &str) -> Slot {
         lock(&self.slots)
             .entry((owner.into(), name.into()))
             .or_default()
             .clone()
     }
 
-    async fn hold<'a>(&'a self, owner: &'a str, name: &'a str) -> Result<Held<'a>, Error> {
+    async fn hold<'a>(&'a self, owner: &'a UserId, name: &'a str) -> Result<Held<'a>, Error> {
         let find = async || {
             let found: Option<Named<Spec>> =
                 self.store.get(Table::Connections, owner, name).await?;
@@ -196,7 +196,11 @@ impl Connections {
     }
 
     /// The identity of the connection that has this name now.
-    pub(crate) async fn identity(&self, owner: &str, name: &str) -> Result<Option<String>, Error> {
+    pub(crate) async fn identity(
+        &self,
+        owner: &UserId,
+        name: &str,
+    ) -> Result<Option<String>, Error> {
         let found = self
             .store
             .get::<Spec>(Table::Connections, owner, name)
@@ -216,7 +220,7 @@ impl Connections {
         permissions.allow(chat, pattern).await
     }
 
-    pub async fn list(&self, owner: &str) -> Result<Vec<api::Connection>, Error> {
+    pub async fn list(&self, owner: &UserId) -> Result<Vec<api::Connection>, Error> {
         Ok(self
             .store
             .list::<Spec>(Table::Connections, owner)
@@ -227,7 +231,7 @@ impl Connections {
     }
 
     /// As each last listed them, so that help wakes and dials nothing.
-    pub(crate) async fn tools(&self, owner: &str) -> Result<Vec<(String, Vec<Tool>)>, Error> {
+    pub(crate) async fn tools(&self, owner: &UserId) -> Result<Vec<(String, Vec<Tool>)>, Error> {
         Ok(self
             .store
             .list::<Spec>(Table::Connections, owner)

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use dormouse_api::tools::{self as api, NewConnection};
+use dormouse_base::UserId;
 use dormouse_sandbox::{Policy, Rule, Sandbox, Sizes};
 use dormouse_store::Table;
 use dormouse_templates::BASE;
@@ -22,7 +23,7 @@ impl Connections {
     pub(crate) async fn add(
         &self,
         permissions: &Permissions,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         mut new: NewConnection,
         allow: Vec<Rule>,
@@ -99,7 +100,7 @@ impl Connections {
                 header: new.header.clone().filter(|_| key.is_some()),
             },
             (None, false, None) => Kind::Local {
-                sandbox: self.make_sandbox(owner, name, &new, allow).await?,
+                sandbox: self.make_sandbox(owner, name, &new, allow).await?.into(),
                 command: new.command.clone(),
             },
             (None, true, Some(account)) => Kind::Mail(
@@ -154,13 +155,13 @@ impl Connections {
 
     async fn make_sandbox(
         &self,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         new: &NewConnection,
         allow: Vec<Rule>,
     ) -> Result<String, Error> {
         let secrets = dormouse_secrets::Secrets::new(self.store.clone());
-        secrets.check_exist(&owner.into(), &new.secrets).await?;
+        secrets.check_exist(owner, &new.secrets).await?;
         let mut spec = self
             .library
             .template(owner, new.template.as_deref().unwrap_or(BASE))
@@ -226,7 +227,7 @@ impl Connections {
     pub(crate) async fn remove(
         &self,
         permissions: &Permissions,
-        owner: &str,
+        owner: &UserId,
         name: &str,
     ) -> Result<Option<String>, Error> {
         let mut held = self.hold(owner, name).await?;

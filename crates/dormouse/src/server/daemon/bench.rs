@@ -26,7 +26,7 @@ pub async fn run(args: BenchArgs) -> anyhow::Result<()> {
         groups: args.only,
         quick: args.quick,
         harness: args.harness,
-guest_init: dormouse_init::GUEST_INIT,
+        guest_init: dormouse_init::GUEST_INIT,
     };
     let show_progress = |step: &str| note(format_args!("bench: {step}"));
     let report = dormouse_bench::run(&Home::from_env()?, options, show_progress).await?;

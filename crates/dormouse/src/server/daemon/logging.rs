@@ -33,8 +33,10 @@ pub fn init(format: LogFormat, level: LogLevel) {
     let filter = Targets::new()
         .with_default(level.min(LevelFilter::INFO))
         .with_target("dormouse", level);
-// A warning needs the ids in its spans, whatever their own level is.
-let filter = filter.or(filter_fn(|item| item.is_span() && item.target().starts_with("dormouse")));
+    // A warning needs the ids in its spans, whatever their own level is.
+    let filter = filter.or(filter_fn(|item| {
+        item.is_span() && item.target().starts_with("dormouse")
+    }));
 
     let output = fmt::layer()
         .with_writer(std::io::stderr)

@@ -9,10 +9,10 @@ use dormouse_api::home::Home;
 use dormouse_api::host::ServerStatus;
 use dormouse_server::{Asset, Embedded, Ending, Server};
 
+use super::logging::LogFormat;
 use super::options::ServerOptions;
 use super::readiness::Readiness;
 use super::{logging, service};
-use super::logging::LogFormat;
 use crate::exit::{self, Exit};
 use crate::output::line;
 use crate::server::status::announce;
@@ -30,13 +30,16 @@ pub struct ServeArgs {
 }
 
 pub async fn run(args: ServeArgs) -> Exit {
-let format = args.options.log_format.unwrap_or_default();
-logging::init(format, args.options.log_level.unwrap_or_default());
-match (serve(args, format).await, format) {
-(Ok(()), _) => Ok(exit::SUCCESS),
-(Err(error), LogFormat::Text) => Err(error),
-(Err(error), LogFormat::Json) => { tracing::error!(error = format!("{error:#}"), "server failed"); Ok(exit::FAILURE) }
-}
+    let format = args.options.log_format.unwrap_or_default();
+    logging::init(format, args.options.log_level.unwrap_or_default());
+    match (serve(args, format).await, format) {
+        (Ok(()), _) => Ok(exit::SUCCESS),
+        (Err(error), LogFormat::Text) => Err(error),
+        (Err(error), LogFormat::Json) => {
+            tracing::error!(error = format!("{error:#}"), "server failed");
+            Ok(exit::FAILURE)
+        }
+    }
 }
 
 async fn serve(args: ServeArgs, format: LogFormat) -> anyhow::Result<()> {
@@ -48,7 +51,6 @@ async fn serve(args: ServeArgs, format: LogFormat) -> anyhow::Result<()> {
     let program = std::env::current_exe()?;
     let home = Home::from_env()?;
     service::check_user(&home)?;
-    
 
     let driver = args.options.driver.map(|name| name.parse()).transpose()?;
     let options = dormouse_server::Options {
@@ -68,7 +70,10 @@ async fn serve(args: ServeArgs, format: LogFormat) -> anyhow::Result<()> {
     }
 
     let server = started?;
-    match format { LogFormat::Text => announce(&server.status()), LogFormat::Json => log_start(&server.status()) }
+    match format {
+        LogFormat::Text => announce(&server.status()),
+        LogFormat::Json => log_start(&server.status()),
+    }
     if !args.background {
         line(server.status().url);
     }
@@ -87,12 +92,22 @@ async fn serve(args: ServeArgs, format: LogFormat) -> anyhow::Result<()> {
 }
 
 fn embedded() -> Embedded {
-    let app = dormouse_web::ASSETS.iter().map(|asset| Asset { path: asset.path, gzipped: asset.gzipped });
-    Embedded { guest_init: dormouse_init::GUEST_INIT, app: app.collect() }
+    let app = dormouse_web::ASSETS.iter().map(|asset| Asset {
+        path: asset.path,
+        gzipped: asset.gzipped,
+    });
+    Embedded {
+        guest_init: dormouse_init::GUEST_INIT,
+        app: app.collect(),
+    }
 }
 
 fn log_start(status: &ServerStatus) {
-    tracing::info!(version = status.version, url = status.url, "server is listening");
+    tracing::info!(
+        version = status.version,
+        url = status.url,
+        "server is listening"
+    );
     for notice in &status.notices {
         tracing::warn!(notice, "notice for the operator");
     }

@@ -162,11 +162,8 @@ fn lacks_the_text_of_a_message(log: &JsonLog) {
     assert_lacks(&log.text(), MESSAGE);
 }
 
-
 fn is_json_on_every_line(log: &JsonLog) {
     for line in log.text().lines() {
-        
-
         let entry = parse_json(line);
         for field in ["timestamp", "level", "message"] {
             assert!(entry[field].is_string(), "no `{field}` in {line}");
