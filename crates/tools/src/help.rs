@@ -1,179 +1,207 @@
-//! What `tools --help` and `tools help PATH` print. Pure: it is all made from the schemas and the caller's standing.
+//! What `tools --help` and `tools help PATH` print. Pure: it is all made from the tools' schemas
+//! and their standing with the caller.
 
+use std::fmt::Display;
+
+use dormouse_base::clip;
 use serde_json::{Value, json};
 
-use crate::schema::{Property, example, properties};
-use crate::{Listed, Role, Standing, clip};
+use crate::schema::{self, Property};
+use crate::standing::Listed;
+use crate::tool::Role;
 
 const USAGE: &str = "\
 Usage: tools NAMESPACE ACTION [--option VALUE]... [--json]
        tools help NAMESPACE [ACTION]
 
-Tools run on the host, outside this sandbox. A VALUE of `-` is read from stdin, and `--args JSON` gives several options
-at once. A call that takes over a minute (or `--wait SECONDS`, or none with `--async`) goes on without you, and prints
+Tools run on the host, outside this sandbox. A VALUE of `-` is read from stdin, \
+and `--args JSON` gives several options
+at once. A call that takes over a minute (or `--wait SECONDS`, or none with `--async`) \
+goes on without you, and prints
 a handle for `tools async wait`.";
 
-const HEADINGS: [&str; 3] = ["executable", "delegated", "unavailable"];
+/// The sections of an overview, each for the standing of the same name.
+const HEADINGS: [&str; 3] = ["Executable", "Delegated", "Unavailable"];
+const MAX_SUMMARY: usize = 110;
 
-impl Standing {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Executable { .. } => HEADINGS[0],
-            Self::Delegated(_) => HEADINGS[1],
-            Self::Unavailable(_) => HEADINGS[2],
-        }
-    }
+/// The command's usage, and a line for each namespace.
+pub fn overview(tools: &[Listed], role: Role) -> String {
+    let sections = by_standing(tools, role, namespace_lines);
+    format!("{USAGE}\n\n{sections}")
 }
 
-fn first_line(text: &str) -> String {
-    clip(
-        text.trim()
-            .lines()
-            .next()
-            .unwrap_or_default()
-            .split(". ")
-            .next()
-            .unwrap_or_default()
-            .trim_end_matches('.'),
-        110,
-    )
+/// A line for each tool of one namespace.
+pub fn namespace_overview(tools: &[Listed], role: Role) -> String {
+    by_standing(tools, role, tool_lines)
 }
 
-fn marked(one: &Listed) -> String {
-    format!(
-        "{}{}",
-        one.tool.action,
-        if one.standing == (Standing::Executable { asks: true }) {
-            "*"
-        } else {
-            ""
-        }
-    )
-}
-
-/// With `is_brief`, a line for each namespace, and else for each tool.
-pub fn overview(all: &[Listed], role: Role, is_brief: bool) -> String {
-    let mut text = if is_brief {
-        format!("{USAGE}\n\n")
-    } else {
-        String::new()
-    };
-    text += &format!(
-        "Your role is `{}`. A tool marked * asks the user first.\n",
-        role.name()
-    );
+/// A section for each standing, in which `lines_of` describes the tools.
+fn by_standing(tools: &[Listed], role: Role, lines_of: fn(&[&Listed]) -> String) -> String {
+    let role = role.name();
+    let mut text = format!("Your role is `{role}`. A tool marked * asks the user first.\n");
     for heading in HEADINGS {
-        let some: Vec<_> = all
+        let section: Vec<&Listed> = tools
             .iter()
-            .filter(|one| one.standing.name() == heading)
+            .filter(|listed| heading.eq_ignore_ascii_case(listed.standing.name()))
             .collect();
-        if !some.is_empty() {
-            text += &format!("\n{}{}:\n", heading[..1].to_uppercase(), &heading[1..]);
-        }
-        for group in some
-            .chunk_by(|a, b| is_brief && a.namespace == b.namespace && a.refusal() == b.refusal())
-        {
-            let actions = group
-                .iter()
-                .map(|one| marked(one))
-                .collect::<Vec<_>>()
-                .join(", ");
-            let about = if is_brief {
-                String::new()
-            } else {
-                format!(": {}", first_line(&group[0].tool.description))
-            };
-            let why = group[0]
-                .refusal()
-                .map(|why| format!(" ({why})"))
-                .unwrap_or_default();
-            text += &format!("  {} {actions}{about}{why}\n", group[0].namespace);
+        if !section.is_empty() {
+            text += &format!("\n{heading}:\n{}", lines_of(&section));
         }
     }
     text
 }
 
-fn option(property: &Property) -> String {
-    let one = if property.is("array") {
-        &property.items()
-    } else {
-        property
-    };
-    let kind = match (one.keyword("enum").as_array(), &one.types()[..]) {
-        _ if property.is_file() => "FILE".into(),
-        (Some(all), _) => all
-            .iter()
-            .map(|one| one.as_str().map_or_else(|| one.to_string(), Into::into))
-            .collect::<Vec<_>>()
-            .join("|"),
-        (_, ["string"]) => "TEXT".into(),
-        (_, ["integer" | "number"]) => "NUMBER".into(),
-        (_, ["boolean"]) => "[true|false]".into(),
-        _ => "JSON".into(),
-    };
-    let default = Some(property.keyword("default"))
-        .filter(|value| !value.is_null())
-        .map(|value| format!("default: {value}"));
-    let notes: Vec<_> = [
-        property.is_required.then(|| "required".into()),
-        property.is("array").then(|| "may be repeated".into()),
-        default,
-    ]
-    .into_iter()
-    .flatten()
-    .collect();
-    let notes = if notes.is_empty() {
-        String::new()
-    } else {
-        format!("  ({})", notes.join(", "))
-    };
-    let about: String = property
-        .keyword("description")
-        .as_str()
-        .unwrap_or_default()
-        .lines()
-        .map(|line| format!("      {line}\n"))
-        .collect();
-    format!("  {} {kind}{notes}\n{about}", property.option())
+fn namespace_lines(tools: &[&Listed]) -> String {
+    let mut text = String::new();
+    for group in tools.chunk_by(|a, b| a.namespace == b.namespace && a.refusal() == b.refusal()) {
+        let namespace = &group[0].namespace;
+        let actions: Vec<String> = group.iter().copied().map(marked_action).collect();
+        let refusal = refusal_note(group[0]);
+        text += &format!("  {namespace} {}{refusal}\n", actions.join(", "));
+    }
+    text
 }
 
-pub fn detail(one: &Listed) -> String {
-    let (
-        Listed {
-            namespace,
-            tool,
-            standing,
-        },
-        all,
-    ) = (one, properties(&one.tool.schema));
-    let mut text = format!(
-        "tools {namespace} {}\n\n{}\n\nIt is {}",
-        tool.action,
-        tool.description.trim(),
-        standing.name()
-    );
-    text += &match one.refusal() {
-        Some(why) => format!(": {why}.\n"),
-        None if *standing == (Standing::Executable { asks: true }) => {
-            ", and asks the user first.\n".into()
-        }
-        None => ".\n".into(),
+fn tool_lines(tools: &[&Listed]) -> String {
+    let mut text = String::new();
+    for listed in tools {
+        let action = marked_action(listed);
+        let summary = first_sentence(&listed.tool.description);
+        let refusal = refusal_note(listed);
+        text += &format!("  {} {action}: {summary}{refusal}\n", listed.namespace);
+    }
+    text
+}
+
+fn marked_action(listed: &Listed) -> String {
+    let mark = if listed.standing.asks() { "*" } else { "" };
+    format!("{}{mark}", listed.tool.action)
+}
+
+fn refusal_note(listed: &Listed) -> String {
+    match listed.refusal() {
+        Some(reason) => format!(" ({reason})"),
+        None => String::new(),
+    }
+}
+
+fn first_sentence(description: &str) -> String {
+    let line = description.trim().lines().next().unwrap_or_default();
+    let sentence = line.split(". ").next().unwrap_or_default();
+    clip(sentence.trim_end_matches('.'), MAX_SUMMARY)
+}
+
+/// All about one tool: its description, its standing, its options and an example.
+pub fn detail(listed: &Listed) -> String {
+    let tool = &listed.tool;
+    let mut text = format!("tools {} {}\n\n", listed.namespace, tool.action);
+    text += &format!("{}\n\n", tool.description.trim());
+
+    let standing = listed.standing.name();
+    text += &match listed.refusal() {
+        Some(reason) => format!("It is {standing}: {reason}.\n"),
+        None if listed.standing.asks() => format!("It is {standing}, and asks the user first.\n"),
+        None => format!("It is {standing}.\n"),
     };
-    if !all.is_empty() {
-        text += &format!("\nOptions:\n{}", all.iter().map(option).collect::<String>());
+
+    let properties = schema::properties(&tool.schema);
+    if !properties.is_empty() {
+        text += "\nOptions:\n";
+    }
+    for property in &properties {
+        text += &describe_option(property);
     }
     if text.contains(" JSON") {
         text += "\n`--json` after this command prints the whole schema.\n";
     }
-    text + &format!(
-        "\nExample:\n  {}\n",
-        example(namespace, &tool.action, &tool.schema)
+
+    text += &format!("\nExample:\n  {}\n", example(listed));
+    text
+}
+
+fn describe_option(property: &Property) -> String {
+    let mut text = format!("  {} {}", property.option(), placeholder(property));
+    let notes = notes_on(property);
+    if !notes.is_empty() {
+        text += &format!("  ({})", notes.join(", "));
+    }
+    text.push('\n');
+
+    let description = property.keyword("description").as_str().unwrap_or_default();
+    for line in description.lines() {
+        text += &format!("      {line}\n");
+    }
+    text
+}
+
+/// What stands for an option's value in help.
+fn placeholder(property: &Property) -> String {
+    if property.is_file() {
+        return "FILE".to_owned();
+    }
+    let item = if property.is("array") {
+        property.items()
+    } else {
+        *property
+    };
+    if let Some(choices) = item.keyword("enum").as_array() {
+        let choices: Vec<String> = choices.iter().map(unquoted).collect();
+        return choices.join("|");
+    }
+    let placeholder = match item.types().as_slice() {
+        ["string"] => "TEXT",
+        ["integer" | "number"] => "NUMBER",
+        ["boolean"] => "[true|false]",
+        _ => "JSON",
+    };
+    placeholder.to_owned()
+}
+
+fn unquoted(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}
+
+fn notes_on(property: &Property) -> Vec<String> {
+    let mut notes = Vec::new();
+    if property.is_required {
+        notes.push("required".to_owned());
+    }
+    if property.is("array") {
+        notes.push("may be repeated".to_owned());
+    }
+    let default = property.keyword("default");
+    if !default.is_null() {
+        notes.push(format!("default: {default}"));
+    }
+    notes
+}
+
+/// What help prints about a tool with `--json`.
+pub fn as_json(listed: &Listed) -> Value {
+    json!({
+        "path": listed.path(),
+        "description": listed.tool.description,
+        "schema": listed.tool.schema,
+        "effect": listed.tool.effect,
+        "access": listed.standing.name(),
+        "asks": listed.standing.asks(),
+        "reason": listed.refusal(),
+    })
+}
+
+/// A mistake in a tool's options, followed by an example and a pointer to help.
+pub fn with_example(listed: &Listed, mistake: &impl Display) -> String {
+    format!(
+        "{mistake}\nexample: {}\nmore: tools help {} {}",
+        example(listed),
+        listed.namespace,
+        listed.tool.action
     )
 }
 
-pub fn as_json(one: &Listed) -> Value {
-    json!({
-        "path": one.path(), "description": one.tool.description, "schema": one.tool.schema, "effect": one.tool.effect,
-        "access": one.standing.name(), "asks": one.standing == Standing::Executable { asks: true }, "reason": one.refusal(),
-    })
+fn example(listed: &Listed) -> String {
+    schema::example(&listed.namespace, &listed.tool.action, &listed.tool.schema)
 }

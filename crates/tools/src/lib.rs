@@ -1,161 +1,148 @@
-//! Tools that run on the host for an agent: who may call which, the life of a call, and the MCP servers and mail
-//! accounts that tools come from.
+//! Tools that run on the host for an agent: who may call which, the life of a call, and the MCP
+//! servers and mail accounts that tools come from.
 //!
-//! A call is stored before it is made, and made at most once. This crate knows nothing of HTTP routes or
-//! memory: tools that need those come in as [`Namespace`]s.
+//! To add a tool, implement [`Namespace`], whose documentation has an example.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `tool` | What a tool is, who calls it, and what it takes and returns |
+//! | `catalog` | Lists the tools that there are for a caller |
+//! | `standing` | Decides whether a caller may use a tool, by the rules that `permissions` finds |
+//! | `calls` | Takes a call from its admission to its end |
+//! | `command` | Parses the `tools` command, and says what it prints |
+//! | `connections` | A user's servers and accounts, reached through `mcp`, `mail` and `oauth` |
+//! | `web`, `speak` | Two of the built-in namespaces |
+//!
+//! This crate knows nothing of HTTP routes or memory. Tools that need those are passed to
+//! [`Tools::open`] as namespaces.
 
+mod body;
 mod calls;
+mod catalog;
 mod command;
 mod connecting;
 mod connections;
+mod error;
 mod help;
 mod mail;
 mod markdown;
 mod mcp;
+mod names;
 mod oauth;
-mod offers;
 mod permissions;
 mod rate;
-mod record;
-mod reveal;
-
+mod reply;
 mod rules;
 mod schema;
 mod speak;
 mod standing;
 mod tool;
 mod web;
-mod words;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use dormouse_base::{EndUserId, UserId};
 use dormouse_chat::Conversations;
-use dormouse_store::Store;
+use dormouse_store::{CallFilter, Store};
 
+use crate::calls::Calls;
+use crate::catalog::Catalog;
 use crate::permissions::Permissions;
 
-pub use calls::Request;
-pub use command::{Printed, Shown};
-pub use connections::Connections;
+pub use calls::{Call, Status};
+pub use command::{Format, Printed, Request, Shown};
+pub use connections::{Connections, offers};
+pub use error::Error;
 pub use markdown::of_html as markdown_of;
-pub use offers::offers;
 pub use rate::Rate;
-pub use record::{Call, Status};
-
 pub use rules::{change_rules, check_rules};
 pub use speak::Speech;
 pub use standing::{Listed, Neighbour, Standing};
 pub use tool::{Caller, Effect, Failure, File, Input, Namespace, Output, Role, Tool};
 pub use web::Web;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0}")]
-    Invalid(String),
-    #[error("{0}")]
-    Missing(String),
-    #[error("{0}")]
-    TooMany(String),
-    /// Another server's fault.
-    #[error("{0}")]
-    Outside(String),
-    #[error(transparent)]
-    Chat(#[from] dormouse_chat::Error),
-    #[error(transparent)]
-    Sandbox(#[from] dormouse_sandbox::Error),
-    #[error(transparent)]
-    Library(#[from] dormouse_templates::Error),
-    #[error(transparent)]
-    Secrets(#[from] dormouse_secrets::Error),
-    #[error(transparent)]
-    Store(#[from] dormouse_store::Error),
-}
-
+/// The entry to this crate. Its methods that make calls are in `command`, and those that change
+/// connections are in `connecting`.
 pub struct Tools {
-    store: Store,
-    conversations: Conversations,
-    permissions: Permissions,
-    builtin: Vec<Box<dyn Namespace>>,
     pub connections: Arc<Connections>,
-    live: calls::Live,
-    rate: Rate,
+    permissions: Arc<Permissions>,
+    catalog: Arc<Catalog>,
+    calls: Arc<Calls>,
 }
 
 impl Tools {
-    /// Goes on with the calls that an earlier server left open.
+    /// Starts to serve tools, and resumes the calls that an earlier server left open.
     pub async fn open(
         store: Store,
         conversations: Conversations,
         builtin: Vec<Box<dyn Namespace>>,
         connections: Arc<Connections>,
     ) -> Result<Arc<Self>, Error> {
-        let permissions =
-            Permissions::new(store.clone(), &conversations, connections.sandboxes.clone());
-        let tools = Arc::new(Self {
+        let sandboxes = connections.sandboxes.clone();
+        let permissions = Arc::new(Permissions::new(store.clone(), &conversations, sandboxes));
+        let catalog = Arc::new(Catalog::new(
+            builtin,
+            connections.clone(),
+            permissions.clone(),
+        ));
+        let calls = Arc::new(Calls::new(
             store,
             conversations,
-            permissions,
-            builtin,
+            catalog.clone(),
+            connections.clone(),
+            permissions.clone(),
+        ));
+        calls.recover().await?;
+
+        Ok(Arc::new(Self {
             connections,
-            live: Default::default(),
-            rate: calls::rate(),
-        });
-        tools.recover().await.map(|()| tools)
+            permissions,
+            catalog,
+            calls,
+        }))
     }
 
-    async fn built_in(&self, owner: &str, name: &str) -> Result<Option<&dyn Namespace>, Error> {
-        let Some(own) = self.builtin.iter().find(|own| own.name() == name) else {
-            return Ok(None);
-        };
-        let is_replaced = own.gives_way()
-            && self
-                .connections
-                .tools(owner)
-                .await?
-                .iter()
-                .any(|(one, _)| one == name);
-        Ok((!is_replaced).then_some(&**own))
+    /// The tools of one namespace, or of all, each with its standing for the caller.
+    pub async fn list(
+        &self,
+        caller: &Caller,
+        namespace: Option<&str>,
+    ) -> Result<Vec<Listed>, Error> {
+        self.catalog.list(caller, namespace).await
+    }
+
+    /// Finds one tool. Case, `-` and `_` do not matter in the names.
+    pub async fn find(
+        &self,
+        caller: &Caller,
+        namespace: &str,
+        action: &str,
+    ) -> Result<Listed, Error> {
+        self.catalog.find(caller, namespace, action).await
     }
 
     /// Refuses a name that a connection cannot have.
     pub fn check_namespace(&self, name: &str) -> Result<(), Error> {
-        let fits = (1..=40).contains(&name.len())
-            && name.starts_with(|first: char| first.is_ascii_lowercase())
-            && name
-                .bytes()
-                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
-        let kept = self.builtin.iter().filter(|own| !own.gives_way());
-        let mut taken = kept
-            .map(|own| own.name())
-            .chain([crate::tool::ASYNC, "help"]);
-        match fits {
-            false => Err(Error::Invalid(
-                "a connection's name is up to 40 small letters, digits, `-` and `_`, starting with a letter".into(),
-            )),
-            true if taken.any(|other| other == name) => {
-                Err(Error::Invalid(format!("`{name}` is built in; choose another name")))
-            }
-            true => Ok(()),
-        }
+        self.catalog.check_connection_name(name)
     }
-}
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The start of `text`, within `limit` bytes and marked if there was more.
-fn clip(text: &str, limit: usize) -> String {
-    if text.len() <= limit {
-        text.to_owned()
-    } else {
-        format!("{}…", &text[..text.floor_char_boundary(limit)])
+    /// The audit log of the owner's calls, newest first.
+    pub async fn calls(
+        &self,
+        owner: &UserId,
+        filter: CallFilter<'_>,
+        limit: u32,
+    ) -> Result<Vec<Call>, Error> {
+        self.calls.list(owner, filter, limit).await
     }
-}
 
-/// Of a reply to a request of ours.
-async fn read_body(body: hyper::body::Incoming, limit: usize) -> Result<Vec<u8>, String> {
-    let read = http_body_util::BodyExt::collect(http_body_util::Limited::new(body, limit)).await;
-    read.map(|all| all.to_bytes().into())
-        .map_err(|_| format!("its answer is cut short, or over {} MiB", limit >> 20))
+    /// Removes the calls that are too old for the audit log.
+    pub async fn sweep(&self) -> Result<(), Error> {
+        self.calls.sweep().await
+    }
+
+    /// Removes all of an end user's calls, with their results.
+    pub async fn erase_end_user(&self, owner: &UserId, end_user: &EndUserId) -> Result<(), Error> {
+        self.calls.erase_end_user(owner, end_user).await
+    }
 }

@@ -1,256 +1,345 @@
-//! HTML as Markdown. Pure. It builds no tree, so its time and its output grow only as the page does, however that nests.
+//! Converts HTML to Markdown. Pure.
+//!
+//! No tree is built, so the time and the output grow only as the page does, however that nests.
 
 use html5gum::{DefaultEmitter, StartTag, Token, Tokenizer};
 use url::Url;
 
-const UNSEEN: [&str; 8] = [
+/// Elements that are left out, with all that they hold.
+const SKIPPED: [&str; 8] = [
     "script", "style", "template", "svg", "iframe", "select", "noscript", "object",
 ];
 const BLOCKS: [&str; 16] = [
     "p", "div", "section", "article", "main", "header", "footer", "nav", "aside", "form", "figure",
     "table", "dl", "dt", "dd", "title",
 ];
-const VOID: [&str; 7] = ["br", "hr", "img", "input", "link", "meta", "wbr"];
+/// Elements that need no end tag. They are never skipped, since their end cannot be found.
+const WITHOUT_END_TAG: [&str; 13] = [
+    "br", "hr", "img", "input", "link", "meta", "wbr", "p", "li", "td", "tr", "body", "html",
+];
+const LINK_SCHEMES: [&str; 3] = ["http", "https", "mailto"];
+
+/// The most levels of lists or quotes that are shown.
 const MAX_INDENT: usize = 8;
 const MAX_URL: usize = 2000;
 const MAX_OUTPUT: usize = 16 << 20;
 
+// How many line ends come before a new line, and before a new paragraph.
+const LINE: usize = 1;
+const PARAGRAPH: usize = 2;
+
+/// Converts a page. Its links are made absolute against `base`.
+pub fn of_html(html: &str, base: Option<&Url>) -> String {
+    let mut emitter = DefaultEmitter::<()>::default();
+    emitter.naively_switch_states(true);
+    let mut writer = Writer {
+        base,
+        ..Writer::default()
+    };
+
+    for token in Tokenizer::new_with_emitter(html, emitter).flatten() {
+        match token {
+            Token::StartTag(tag) => writer.start_tag(&tag),
+            Token::EndTag(tag) => writer.end_tag(&String::from_utf8_lossy(&tag.name)),
+            Token::String(text) => writer.text(&String::from_utf8_lossy(&text)),
+            _ => {}
+        }
+        if writer.output.len() > MAX_OUTPUT {
+            return writer.output + "\n\n[The rest of the page is left out.]";
+        }
+    }
+    writer.output
+}
+
+/// Line ends, spaces and opening marks are held back until some text follows, so that an empty
+/// element leaves nothing.
 #[derive(Default)]
 struct Writer<'a> {
     base: Option<&'a Url>,
-    out: String,
-    /// Line ends that are owed before the next text, and marks that go between those and the text.
-    breaks: usize,
-    marks: String,
-    wants_space: bool,
-    /// The element that is being left out, and how many of its name are open.
-    skipping: Option<(String, usize)>,
-    /// For each open list, its next number if it has numbers.
-    lists: Vec<Option<usize>>,
-    quotes: usize,
-    is_verbatim: bool,
+    output: String,
+    pending_line_ends: usize,
+    has_pending_space: bool,
+    /// Marks such as `**` or `- `, which go between the line ends and the next text.
+    pending_marks: String,
+    skipped: Option<Skipped>,
+    /// The open lists, outermost first.
+    lists: Vec<List>,
+    quote_depth: usize,
+    is_in_pre: bool,
+    /// The target of the open link.
     link: Option<String>,
+    row: Row,
+}
+
+/// An element that is being left out.
+struct Skipped {
+    name: String,
+    /// How many elements of that name are open.
+    depth: usize,
+}
+
+enum List {
+    Bulleted,
+    Numbered { next: usize },
+}
+
+/// The current row of a table.
+#[derive(Default)]
+struct Row {
     cells: usize,
-    is_heading_row: bool,
-    in_cell: bool,
+    is_heading: bool,
+    is_in_cell: bool,
 }
 
 impl Writer<'_> {
-    fn part(&mut self, lines: usize) {
-        if self.in_cell {
-            self.wants_space = true
-        } else {
-            self.breaks = self.breaks.max(lines)
+    fn start_tag(&mut self, tag: &StartTag<()>) {
+        let name = String::from_utf8_lossy(&tag.name);
+        let name: &str = &name;
+        if let Some(skipped) = &mut self.skipped {
+            if skipped.name == name && !tag.self_closing {
+                skipped.depth += 1;
+            }
+            return;
+        }
+        if is_skipped(name, tag) {
+            self.skipped = Some(Skipped {
+                name: name.to_owned(),
+                depth: 1,
+            });
+            return;
+        }
+        if let Some(level) = heading_level(name) {
+            self.separate(PARAGRAPH);
+            self.pending_marks = "#".repeat(level) + " ";
+            return;
+        }
+
+        match name {
+            "br" if self.is_in_pre => self.write("\n"),
+            "br" => self.separate(LINE),
+            "hr" => {
+                self.separate(PARAGRAPH);
+                self.write("---");
+                self.separate(PARAGRAPH);
+            }
+            "ul" => self.lists.push(List::Bulleted),
+            "ol" => self.lists.push(List::Numbered { next: 1 }),
+            "li" => self.start_list_item(),
+            "blockquote" => {
+                self.quote_depth += 1;
+                self.separate(PARAGRAPH);
+            }
+            "pre" => {
+                self.separate(PARAGRAPH);
+                self.write("```\n");
+                self.is_in_pre = true;
+            }
+            "tr" => {
+                self.row = Row::default();
+                self.separate(LINE);
+            }
+            "td" | "th" => self.start_cell(name),
+            _ if self.is_in_pre => {}
+            "b" | "strong" => self.pending_marks += "**",
+            "i" | "em" => self.pending_marks += "_",
+            "code" => self.pending_marks += "`",
+            "a" if self.link.is_none() => self.start_link(tag),
+            "img" => self.write_image(tag),
+            // A block right after a bullet stays on the bullet's line.
+            _ if BLOCKS.contains(&name) && self.pending_marks.is_empty() => {
+                self.separate(PARAGRAPH)
+            }
+            _ => {}
         }
     }
 
-    fn write(&mut self, text: &str) {
-        if self.breaks > 0 && !self.out.is_empty() {
-            self.out += &("\n".repeat(self.breaks) + &"> ".repeat(self.quotes.min(MAX_INDENT)));
-        } else if self.wants_space && !self.out.is_empty() {
-            self.out.push(' ');
+    fn end_tag(&mut self, name: &str) {
+        if let Some(skipped) = &mut self.skipped {
+            if skipped.name == name {
+                skipped.depth -= 1;
+            }
+            if skipped.depth == 0 {
+                self.skipped = None;
+            }
+            return;
         }
-        (self.breaks, self.wants_space) = (0, false);
-        self.out += &std::mem::take(&mut self.marks);
-        self.out += text;
+
+        match name {
+            "pre" if self.is_in_pre => {
+                self.is_in_pre = false;
+                self.separate(LINE);
+                self.write("```");
+                self.separate(PARAGRAPH);
+            }
+            _ if self.is_in_pre => {}
+            "b" | "strong" => self.close_mark("**", "**"),
+            "i" | "em" => self.close_mark("_", "_"),
+            "code" => self.close_mark("`", "`"),
+            "a" => self.end_link(),
+            "ul" | "ol" => {
+                self.lists.pop();
+                let is_nested = !self.lists.is_empty();
+                self.separate(if is_nested { LINE } else { PARAGRAPH });
+            }
+            "blockquote" => {
+                self.quote_depth = self.quote_depth.saturating_sub(1);
+                self.separate(PARAGRAPH);
+            }
+            "tr" if self.row.cells > 0 => self.end_row(),
+            "table" => {
+                self.row.is_in_cell = false;
+                self.separate(PARAGRAPH);
+            }
+            _ if heading_level(name).is_some() => {
+                self.pending_marks.clear();
+                self.separate(PARAGRAPH);
+            }
+            _ if BLOCKS.contains(&name) => self.separate(PARAGRAPH),
+            _ => {}
+        }
     }
 
+    /// Writes a page's text. Outside `<pre>`, each run of white space becomes one space.
     fn text(&mut self, text: &str) {
-        if self.is_verbatim {
-            return self.write(text);
+        if self.skipped.is_some() {
+            return;
         }
-        for (place, word) in text
-            .split(|letter: char| letter.is_whitespace())
-            .enumerate()
-        {
-            self.wants_space |= place > 0;
+        if self.is_in_pre {
+            self.write(text);
+            return;
+        }
+        for (index, word) in text.split(char::is_whitespace).enumerate() {
+            if index > 0 {
+                self.has_pending_space = true;
+            }
             if !word.is_empty() {
                 self.write(word);
             }
         }
     }
 
-    /// A pair with nothing in it leaves nothing.
-    fn close(&mut self, opening: &str, closing: &str) {
-        match self.marks.strip_suffix(opening) {
-            Some(rest) => self.marks.truncate(rest.len()),
-            None => self.out += closing,
+    /// Asks for line ends before the next text. A table's cell is one line, and gets a space.
+    fn separate(&mut self, line_ends: usize) {
+        if self.row.is_in_cell {
+            self.has_pending_space = true;
+        } else {
+            self.pending_line_ends = self.pending_line_ends.max(line_ends);
         }
     }
 
-    fn address(&self, given: &str) -> Option<String> {
-        let url = Url::options()
-            .base_url(self.base)
-            .parse(given.trim())
-            .ok()?;
-        (["http", "https", "mailto"].contains(&url.scheme()) && url.as_str().len() <= MAX_URL)
-            .then(|| url.as_str().replace(')', "%29"))
+    /// Writes all that is pending, and then `text` as it is.
+    fn write(&mut self, text: &str) {
+        if !self.output.is_empty() {
+            if self.pending_line_ends > 0 {
+                self.output += &"\n".repeat(self.pending_line_ends);
+                self.output += &"> ".repeat(self.quote_depth.min(MAX_INDENT));
+            } else if self.has_pending_space {
+                self.output.push(' ');
+            }
+        }
+        self.output += &self.pending_marks;
+        self.output += text;
+
+        self.pending_line_ends = 0;
+        self.has_pending_space = false;
+        self.pending_marks.clear();
     }
 
-    fn start(&mut self, name: &str, tag: &StartTag<()>) {
-        let get = |key: &str| {
-            tag.attributes
-                .get(key.as_bytes())
-                .map(|value| String::from_utf8_lossy(value).into_owned())
+    /// Writes a closing mark, or takes back the opening one if no text has come between them.
+    fn close_mark(&mut self, opening: &str, closing: &str) {
+        match self.pending_marks.strip_suffix(opening) {
+            Some(earlier_marks) => self.pending_marks.truncate(earlier_marks.len()),
+            None => self.output += closing,
+        }
+    }
+
+    fn start_list_item(&mut self) {
+        let indent = "  ".repeat(self.lists.len().clamp(1, MAX_INDENT) - 1);
+        match self.lists.last_mut() {
+            Some(List::Numbered { next }) => {
+                self.pending_marks = format!("{indent}{next}. ");
+                *next += 1;
+            }
+            Some(List::Bulleted) | None => self.pending_marks = format!("{indent}- "),
+        }
+        self.separate(LINE);
+    }
+
+    fn start_cell(&mut self, name: &str) {
+        self.row.cells += 1;
+        self.row.is_heading = name == "th";
+        self.row.is_in_cell = true;
+
+        self.has_pending_space = true;
+        self.write("|");
+        self.has_pending_space = true;
+    }
+
+    fn end_row(&mut self) {
+        self.output += " |";
+        if self.row.is_heading {
+            self.output += &format!("\n{}|", "|---".repeat(self.row.cells));
+        }
+        self.row = Row::default();
+    }
+
+    fn start_link(&mut self, tag: &StartTag<()>) {
+        if let Some(href) = attribute(tag, "href")
+            && !href.starts_with('#')
+            && let Some(target) = self.absolute_url(&href)
+        {
+            self.link = Some(target);
+            self.pending_marks.push('[');
+        }
+    }
+
+    fn end_link(&mut self) {
+        if let Some(target) = self.link.take() {
+            self.close_mark("[", &format!("]({target})"));
+        }
+    }
+
+    /// An image without a description is left out.
+    fn write_image(&mut self, tag: &StartTag<()>) {
+        let (Some(alt), Some(source)) = (attribute(tag, "alt"), attribute(tag, "src")) else {
+            return;
         };
-        // These need no end tag, so their end cannot be found.
-        let has_end = !VOID.contains(&name)
-            && !tag.self_closing
-            && !["p", "li", "td", "tr", "body", "html"].contains(&name);
-        if has_end && (UNSEEN.contains(&name) || get("hidden").is_some()) {
-            return self.skipping = Some((name.into(), 1));
-        }
-        match (name, name.as_bytes()) {
-            (_, [b'h', level @ b'1'..=b'6']) => {
-                self.part(2);
-                self.marks = "#".repeat((level - b'0').into()) + " ";
-            }
-            ("br", _) if self.is_verbatim => self.write("\n"),
-            ("br", _) => self.part(1),
-            ("hr", _) => {
-                self.part(2);
-                self.write("---");
-                self.part(2);
-            }
-            ("ul" | "ol", _) => self.lists.push((name == "ol").then_some(1)),
-            ("li", _) => {
-                let number = self
-                    .lists
-                    .last_mut()
-                    .and_then(Option::as_mut)
-                    .map(|next| std::mem::replace(next, *next + 1));
-                self.marks = "  ".repeat(self.lists.len().clamp(1, MAX_INDENT) - 1)
-                    + &number.map_or("- ".into(), |number| format!("{number}. "));
-                self.part(1);
-            }
-            ("blockquote", _) => {
-                self.quotes += 1;
-                self.part(2);
-            }
-            ("pre", _) => {
-                self.part(2);
-                self.write("```\n");
-                self.is_verbatim = true;
-            }
-            ("tr", _) => {
-                (self.in_cell, self.cells, self.is_heading_row, self.breaks) =
-                    (false, 0, false, self.breaks.max(1))
-            }
-            ("td" | "th", _) => {
-                (
-                    self.in_cell,
-                    self.cells,
-                    self.is_heading_row,
-                    self.wants_space,
-                ) = (true, self.cells + 1, name == "th", true);
-                self.write("|");
-                self.wants_space = true;
-            }
-            _ if self.is_verbatim => {}
-            ("b" | "strong", _) => self.marks += "**",
-            ("i" | "em", _) => self.marks += "_",
-            ("code", _) => self.marks += "`",
-            ("a", _) if self.link.is_none() => {
-                self.link = get("href")
-                    .filter(|to| !to.starts_with('#'))
-                    .and_then(|to| self.address(&to));
-                self.marks.extend(self.link.is_some().then_some('['));
-            }
-            ("img", _) => {
-                if let Some((words, from)) = get("alt")
-                    .filter(|words| !words.trim().is_empty())
-                    .zip(get("src"))
-                {
-                    self.write(&format!(
-                        "![{}]({})",
-                        words.trim(),
-                        self.address(&from).unwrap_or_default()
-                    ));
-                }
-            }
-            _ if BLOCKS.contains(&name) && self.marks.is_empty() => self.part(2),
-            _ => {}
+        let description = alt.trim();
+        if !description.is_empty() {
+            let url = self.absolute_url(&source).unwrap_or_default();
+            self.write(&format!("![{description}]({url})"));
         }
     }
 
-    fn end(&mut self, name: &str) {
-        match name {
-            "pre" if self.is_verbatim => {
-                self.is_verbatim = false;
-                self.part(1);
-                self.write("```");
-                self.part(2);
-            }
-            _ if self.is_verbatim => {}
-            "b" | "strong" => self.close("**", "**"),
-            "i" | "em" => self.close("_", "_"),
-            "code" => self.close("`", "`"),
-            "a" => self
-                .link
-                .take()
-                .into_iter()
-                .for_each(|to| self.close("[", &format!("]({to})"))),
-            "ul" | "ol" => {
-                self.lists.pop();
-                self.part(if self.lists.is_empty() { 2 } else { 1 });
-            }
-            "blockquote" => {
-                self.quotes = self.quotes.saturating_sub(1);
-                self.part(2);
-            }
-            "tr" if self.cells > 0 => {
-                self.out += " |";
-                self.out.extend(
-                    self.is_heading_row
-                        .then(|| format!("\n{}|", "|---".repeat(self.cells))),
-                );
-                (self.cells, self.in_cell) = (0, false);
-            }
-            "table" => {
-                self.in_cell = false;
-                self.part(2);
-            }
-            "h1" | "h2" | "h3" | "h4" | "h5" | "h6" => {
-                self.marks.clear();
-                self.part(2);
-            }
-            _ if BLOCKS.contains(&name) => self.part(2),
-            _ => {}
+    /// A reference as it can stand in a Markdown link, unless it is too long or not worth opening.
+    fn absolute_url(&self, reference: &str) -> Option<String> {
+        let parser = Url::options().base_url(self.base);
+        let url = parser.parse(reference.trim()).ok()?;
+        if !LINK_SCHEMES.contains(&url.scheme()) || url.as_str().len() > MAX_URL {
+            return None;
         }
+        Some(url.as_str().replace(')', "%29"))
     }
 }
 
-/// Links are made absolute against `base`.
-pub fn of_html(html: &str, base: Option<&Url>) -> String {
-    let (mut emitter, mut writer) = (
-        DefaultEmitter::<()>::default(),
-        Writer {
-            base,
-            ..Writer::default()
-        },
-    );
-    emitter.naively_switch_states(true);
-    for token in Tokenizer::new_with_emitter(html, emitter).flatten() {
-        match (token, &mut writer.skipping) {
-            (Token::StartTag(tag), Some((name, open)))
-                if tag.name[..] == *name.as_bytes() && !tag.self_closing =>
-            {
-                *open += 1
-            }
-            (Token::EndTag(tag), Some((name, open))) if tag.name[..] == *name.as_bytes() => {
-                *open -= 1
-            }
-            (Token::StartTag(tag), None) => writer.start(&String::from_utf8_lossy(&tag.name), &tag),
-            (Token::EndTag(tag), None) => writer.end(&String::from_utf8_lossy(&tag.name)),
-            (Token::String(text), None) => writer.text(&String::from_utf8_lossy(&text)),
-            _ => {}
-        }
-        writer.skipping.take_if(|(_, open)| *open == 0);
-        if writer.out.len() > MAX_OUTPUT {
-            return writer.out + "\n\n[The rest of the page is left out.]";
-        }
+fn attribute(tag: &StartTag<()>, name: &str) -> Option<String> {
+    let value = tag.attributes.get(name.as_bytes())?;
+    Some(String::from_utf8_lossy(value).into_owned())
+}
+
+fn is_skipped(name: &str, tag: &StartTag<()>) -> bool {
+    if tag.self_closing || WITHOUT_END_TAG.contains(&name) {
+        return false;
     }
-    writer.out
+    SKIPPED.contains(&name) || attribute(tag, "hidden").is_some()
+}
+
+/// The level of `h1` to `h6`.
+fn heading_level(name: &str) -> Option<usize> {
+    match name.as_bytes() {
+        [b'h', digit @ b'1'..=b'6'] => Some(usize::from(digit - b'0')),
+        _ => None,
+    }
 }
 
 #[cfg(test)]
@@ -259,13 +348,18 @@ mod tests {
 
     #[test]
     fn a_page_reads_as_markdown() {
-        let html = "<script>a<b</script><h2>Tea &amp; <i>cake</i></h2><p>See <a href=../b>the\n menu</a>.<div hidden><div>no</div>no</div>\
-            <ol><li><p>One</p><li>Two<ul><li><b>deep</b></ul></ol><pre><code>a  <b>b</b>\nc</code></pre>\
+        let html = "<script>a<b</script><h2>Tea &amp; <i>cake</i></h2>\
+            <p>See <a href=../b>the\n menu</a>.<div hidden><div>no</div>no</div>\
+            <ol><li><p>One</p><li>Two<ul><li><b>deep</b></ul></ol>\
+            <pre><code>a  <b>b</b>\nc</code></pre>\
             <table><tr><th>A<th>B</tr><tr><td><p>1<td>2</tr></table>";
-        assert_eq!(
-            of_html(html, Some(&"https://a.test/x/y".parse().unwrap())),
-            "## Tea & _cake_\n\nSee [the menu](https://a.test/b).\n1. One\n\n2. Two\n  - **deep**\n\n```\na  b\nc\n```\n\n| A | B |\n|---|---|\n| 1 | 2 |"
-        );
+        let expected = "## Tea & _cake_\n\n\
+            See [the menu](https://a.test/b).\n\
+            1. One\n\n2. Two\n  - **deep**\n\n\
+            ```\na  b\nc\n```\n\n\
+            | A | B |\n|---|---|\n| 1 | 2 |";
+        let base = Url::parse("https://a.test/x/y").unwrap();
+        assert_eq!(of_html(html, Some(&base)), expected);
     }
 
     #[test]

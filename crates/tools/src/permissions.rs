@@ -6,12 +6,12 @@
 use std::sync::Arc;
 
 use dormouse_api::tools::{ToolRules, Verdict};
-use dormouse_base::{ChatId, SandboxId};
+use dormouse_base::{ChatId, SandboxId, UserId};
 use dormouse_chat::{Agents, Chats, Conversations};
 use dormouse_sandbox::Sandboxes;
 use dormouse_store::Store;
 
-use crate::Error;
+use crate::error::Error;
 use crate::standing::{END_USERS, Neighbour};
 use crate::tool::{Caller, Role};
 
@@ -84,11 +84,11 @@ impl Permissions {
     }
 
     /// Takes back all that the owner has granted in `namespace`, to agents, chats and sandboxes.
-    pub async fn revoke(&self, owner: &str, namespace: &str) -> Result<(), Error> {
+    pub async fn revoke(&self, owner: &UserId, namespace: &str) -> Result<(), Error> {
         let mut tx = self.store.begin().await?;
         let revoke = |rules: &mut ToolRules| revoke_rules(rules, namespace);
         self.agents
-            .change_all_tool_rules(&mut tx, &owner.into(), revoke)
+            .change_all_tool_rules(&mut tx, owner, revoke)
             .await?;
         tx.record_revocation(owner, namespace).await?;
         tx.commit().await?;
@@ -97,7 +97,8 @@ impl Permissions {
     }
 }
 
-/// Removes the rules that grant something in `namespace`. Restrictions stay, and so does `*`, which names no connection.
+/// Removes the rules that grant something in `namespace`. Restrictions stay, and so does `*`, which
+/// names no connection.
 fn revoke_rules(rules: &mut ToolRules, namespace: &str) {
     let names_it = |pattern: &str| {
         let scope = pattern
@@ -107,7 +108,8 @@ fn revoke_rules(rules: &mut ToolRules, namespace: &str) {
     };
     rules.retain(|pattern, verdict| !(names_it(pattern) && *verdict == Verdict::Allow));
 
-    // End users answer their own approvals, so `ask` is a grant to them, unless it narrows an `allow` of everything.
+    // End users answer their own approvals, so `ask` is a grant to them, unless it narrows an
+    // `allow` of everything.
     let allows_everything = rules.get(&format!("{END_USERS}*")) == Some(&Verdict::Allow);
     let denies_namespace = rules.get(&format!("{END_USERS}{namespace}")) == Some(&Verdict::Deny);
     if denies_namespace || !allows_everything {

@@ -1,13 +1,20 @@
-//! How often something may happen.
+//! Limits how often something may happen.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
+/// Allows each key `limit` events in a period, which starts with the key's first event.
 pub struct Rate {
     limit: u32,
     period: Duration,
-    counts: Mutex<HashMap<String, (Instant, u32)>>,
+    windows: Mutex<HashMap<String, Window>>,
+}
+
+struct Window {
+    started: Instant,
+    count: u32,
 }
 
 impl Rate {
@@ -15,16 +22,20 @@ impl Rate {
         Self {
             limit,
             period,
-            counts: Mutex::default(),
+            windows: Mutex::default(),
         }
     }
 
-    /// Counts one more for `who`, unless that would be over the limit.
-    pub fn admits(&self, who: &str) -> bool {
-        let mut counts = crate::lock(&self.counts);
-        counts.retain(|_, (since, _)| since.elapsed() < self.period);
-        let (_, count) = counts.entry(who.into()).or_insert((Instant::now(), 0));
-        *count = count.saturating_add(1);
-        *count <= self.limit
+    /// Counts one more event for `key`, and returns whether that is within the limit.
+    pub fn admits(&self, key: &str) -> bool {
+        let mut windows = self.windows.lock();
+        windows.retain(|_, window| window.started.elapsed() < self.period);
+
+        let window = windows.entry(key.to_owned()).or_insert(Window {
+            started: Instant::now(),
+            count: 0,
+        });
+        window.count = window.count.saturating_add(1);
+        window.count <= self.limit
     }
 }

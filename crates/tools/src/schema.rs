@@ -1,94 +1,119 @@
-//! Reads a tool's JSON Schema, which may be anyone's: its options, an example, and its complaint about arguments. Pure.
+//! Reads a tool's JSON Schema: lists its options, makes an example, and validates arguments. Pure.
+//!
+//! A schema may come from any MCP server, so every walk through one is bounded.
 
-use serde_json::{Value, json};
+use dormouse_base::{canonical_json, clip};
+use serde_json::{Map, Value, json};
 
-use crate::tool::IS_FILE;
-use crate::{Input, clip};
+use crate::tool::{FILE_KEYWORD, Input};
 
-/// How far references and alternatives are followed, and how many of those at each level.
+/// How deep references, alternatives and nested values are followed.
 const MAX_DEPTH: usize = 3;
+/// How many references, alternatives or fields are followed at each level.
 const MAX_BRANCHES: usize = 6;
+const MAX_EXAMPLE_OPTIONS: usize = 20;
+const MAX_EXAMPLE_VALUE: usize = 400;
+const MAX_REPORTED_ERRORS: usize = 10;
+/// The name under which the validator knows a schema.
+const SCHEMA_URI: &str = "urn:dormouse:tool";
 
+/// One of a tool's options.
+#[derive(Clone, Copy)]
 pub struct Property<'a> {
     pub name: &'a str,
     pub is_required: bool,
+    /// The tool's whole schema, into which references point.
     root: &'a Value,
     schema: &'a Value,
 }
 
-/// The required ones first, in the schema's order.
+/// A tool's options. The required ones come first, in the order in which the schema requires them.
 pub fn properties(root: &Value) -> Vec<Property<'_>> {
-    let required = root["required"].as_array().map_or(&[][..], Vec::as_slice);
-    let place = |name: &str| required.iter().position(|one| one == name);
-    let all = root["properties"].as_object().into_iter().flatten();
-    let mut all: Vec<_> = all
-        .map(|(name, schema)| Property {
+    let Some(schemas) = root["properties"].as_object() else {
+        return Vec::new();
+    };
+    let required = elements(&root["required"]);
+    let required_index = |name: &str| required.iter().position(|listed| listed == name);
+
+    let mut properties = Vec::new();
+    for (name, schema) in schemas {
+        properties.push(Property {
             name,
-            is_required: place(name).is_some(),
+            is_required: required_index(name).is_some(),
             root,
             schema,
-        })
-        .collect();
-    all.sort_by_cached_key(|property| place(property.name).unwrap_or(usize::MAX));
-    all
+        });
+    }
+    properties.sort_by_cached_key(|property| required_index(property.name).unwrap_or(usize::MAX));
+    properties
 }
 
-fn forms<'a>(root: &'a Value, schema: &'a Value, depth: usize, found: &mut Vec<&'a Value>) {
-    found.push(schema);
-    let referred = schema["$ref"]
-        .as_str()
-        .and_then(|to| root.pointer(to.strip_prefix('#')?));
-    let branches = ["anyOf", "oneOf", "allOf"]
-        .into_iter()
-        .filter_map(|key| schema[key].as_array())
-        .flatten();
-    for next in referred
-        .into_iter()
-        .chain(branches)
-        .take(if depth < MAX_DEPTH { MAX_BRANCHES } else { 0 })
-    {
-        forms(root, next, depth + 1, found);
+/// The elements of an array. Any other value has none.
+fn elements(value: &Value) -> &[Value] {
+    match value {
+        Value::Array(items) => items.as_slice(),
+        _ => &[],
     }
 }
 
 impl<'a> Property<'a> {
-    fn forms(&self) -> Vec<&'a Value> {
+    /// The property's schema, and those that it refers to or offers as alternatives.
+    fn variants(&self) -> Vec<&'a Value> {
         let mut found = Vec::new();
-        forms(self.root, self.schema, 0, &mut found);
+        self.collect_variants(self.schema, 0, &mut found);
         found
     }
 
-    /// The first value of this keyword.
-    pub fn keyword(&self, key: &str) -> &'a Value {
-        self.forms()
+    fn collect_variants(&self, schema: &'a Value, depth: usize, found: &mut Vec<&'a Value>) {
+        found.push(schema);
+        if depth >= MAX_DEPTH {
+            return;
+        }
+        let referred = self.resolve_reference(schema);
+        let alternatives = ["anyOf", "oneOf", "allOf"]
             .into_iter()
-            .map(|form| &form[key])
+            .flat_map(move |key| elements(&schema[key]));
+        for next in referred.into_iter().chain(alternatives).take(MAX_BRANCHES) {
+            self.collect_variants(next, depth + 1, found);
+        }
+    }
+
+    /// What the schema's `$ref` points to, if that is in the same document.
+    fn resolve_reference(&self, schema: &Value) -> Option<&'a Value> {
+        let pointer = schema["$ref"].as_str()?.strip_prefix('#')?;
+        self.root.pointer(pointer)
+    }
+
+    /// The first value that a variant gives this keyword, or else null.
+    pub fn keyword(&self, key: &str) -> &'a Value {
+        self.variants()
+            .into_iter()
+            .map(|variant| &variant[key])
             .find(|value| !value.is_null())
             .unwrap_or(&Value::Null)
     }
 
-    /// Without `null`. None means any.
+    /// The property's types other than `null`. An empty list means any type.
     pub fn types(&self) -> Vec<&'a str> {
-        let of = |form: &'a Value| {
-            form["type"]
-                .as_array()
-                .map_or(std::slice::from_ref(&form["type"]), Vec::as_slice)
-        };
-        let mut types: Vec<_> = self
-            .forms()
-            .into_iter()
-            .flat_map(of)
-            .filter_map(Value::as_str)
-            .filter(|kind| *kind != "null")
-            .collect();
+        let mut types = Vec::new();
+        for variant in self.variants() {
+            match &variant["type"] {
+                Value::String(kind) => types.push(kind.as_str()),
+                Value::Array(kinds) => types.extend(kinds.iter().filter_map(Value::as_str)),
+                _ => {}
+            }
+        }
+        types.retain(|kind| *kind != "null");
         types.dedup();
         types
     }
 
+    /// Whether `kind` is the property's only type.
     pub fn is(&self, kind: &str) -> bool {
         self.types() == [kind]
     }
 
+    /// The items of an array, as a property of their own.
     pub fn items(&self) -> Self {
         Self {
             schema: self.keyword("items"),
@@ -96,128 +121,154 @@ impl<'a> Property<'a> {
         }
     }
 
+    /// Whether the option takes the paths of files.
     pub fn is_file(&self) -> bool {
-        self.schema[IS_FILE] == true || self.schema["items"][IS_FILE] == true
+        self.schema[FILE_KEYWORD] == true || self.schema["items"][FILE_KEYWORD] == true
     }
 
-    /// `pageSize` and `page_size` are both `--page-size`.
+    /// The option as it is written. `pageSize` and `page_size` are both `--page-size`.
     pub fn option(&self) -> String {
         let mut option = "--".to_owned();
-        for (before, letter) in "-".chars().chain(self.name.chars()).zip(self.name.chars()) {
-            option.extend((letter.is_uppercase() && before.is_lowercase()).then_some('-'));
-            option.extend(if letter == '_' { '-' } else { letter }.to_lowercase());
+        let mut follows_lowercase = false;
+        for letter in self.name.chars() {
+            if follows_lowercase && letter.is_uppercase() {
+                option.push('-');
+            }
+            if letter == '_' {
+                option.push('-');
+            } else {
+                option.extend(letter.to_lowercase());
+            }
+            follows_lowercase = letter.is_lowercase();
         }
         option
     }
 
+    /// A value for an example: one that the schema suggests, or else one of the right type.
     fn example(&self, depth: usize) -> Value {
-        let given = [
+        let suggestions = [
             &self.keyword("examples")[0],
             &self.keyword("enum")[0],
             self.keyword("const"),
             self.keyword("default"),
         ];
-        match (
-            given.into_iter().find(|value| !value.is_null()),
-            self.types().first().copied(),
-        ) {
-            (Some(given), _) => given.clone(),
-            (_, Some("integer" | "number")) => self
-                .keyword("minimum")
-                .as_u64()
-                .unwrap_or_default()
-                .max(1)
-                .into(),
-            (_, Some("boolean")) => true.into(),
-            (_, Some("array")) if depth < MAX_DEPTH => json!([self.items().example(depth + 1)]),
-            (_, Some("object")) => {
-                let inner = |name: &'a str| {
-                    Self {
-                        name,
-                        schema: &self.keyword("properties")[name],
-                        ..*self
-                    }
-                    .example(depth + 1)
-                };
-                let names = self
-                    .keyword("required")
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .filter_map(Value::as_str);
-                names
-                    .take(if depth < MAX_DEPTH { MAX_BRANCHES } else { 0 })
-                    .map(|name| (name, inner(name)))
-                    .collect()
+        if let Some(suggested) = suggestions.into_iter().find(|value| !value.is_null()) {
+            return suggested.clone();
+        }
+
+        match self.types().first().copied() {
+            Some("integer" | "number") => {
+                let minimum = self.keyword("minimum").as_u64().unwrap_or_default();
+                json!(minimum.max(1))
             }
-            _ if self.is_file() => "report.pdf".into(),
-            _ if self.name == "url" => "https://example.com/".into(),
-            _ => self.name.to_uppercase().into(),
+            Some("boolean") => json!(true),
+            Some("array") if depth < MAX_DEPTH => json!([self.items().example(depth + 1)]),
+            Some("object") => Value::Object(self.example_fields(depth)),
+            _ if self.is_file() => json!("report.pdf"),
+            _ if self.name == "url" => json!("https://example.com/"),
+            _ => json!(self.name.to_uppercase()),
+        }
+    }
+
+    /// An example of each required field of an object.
+    fn example_fields(&self, depth: usize) -> Map<String, Value> {
+        let mut fields = Map::new();
+        if depth >= MAX_DEPTH {
+            return fields;
+        }
+        let required = elements(self.keyword("required"));
+        for name in required.iter().filter_map(Value::as_str).take(MAX_BRANCHES) {
+            let field = Self {
+                name,
+                schema: &self.keyword("properties")[name],
+                ..*self
+            };
+            fields.insert(name.to_owned(), field.example(depth + 1));
+        }
+        fields
+    }
+
+    /// An example of the option's value, as it would be typed.
+    fn example_text(&self) -> String {
+        let value = self.example(0);
+        if let [Value::String(only_item)] = elements(&value) {
+            return only_item.clone();
+        }
+        match value {
+            Value::String(text) => text,
+            other => canonical_json(&other),
         }
     }
 }
 
-fn quoted(word: &str) -> String {
-    let is_plain = !word.is_empty()
-        && word
-            .chars()
-            .all(|letter| letter.is_ascii_alphanumeric() || "_-./:@".contains(letter));
-    if is_plain {
-        word.into()
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''"))
-    }
-}
-
-/// A command with the options that are required.
+/// A command that calls the tool with its required options.
 pub fn example(namespace: &str, action: &str, schema: &Value) -> String {
-    let word = |property: &Property| {
-        let text = match property.example(0) {
-            Value::String(text) => text,
-            Value::Array(ref items) if let [Value::String(text)] = &items[..] => text.clone(),
-            other => other.to_string(),
-        };
-        format!(
-            " {} {}",
-            quoted(&property.option()),
-            quoted(&clip(&text, 400))
-        )
-    };
-    let words: String = properties(schema)
-        .iter()
-        .filter(|property| property.is_required)
-        .take(20)
-        .map(word)
-        .collect();
-    format!("tools {namespace} {}{words}", quoted(action))
+    let mut command = format!("tools {namespace} {}", shell_quote(action));
+    let required = properties(schema)
+        .into_iter()
+        .filter(|property| property.is_required);
+    for property in required.take(MAX_EXAMPLE_OPTIONS) {
+        let option = shell_quote(&property.option());
+        let value = shell_quote(&clip(&property.example_text(), MAX_EXAMPLE_VALUE));
+        command += &format!(" {option} {value}");
+    }
+    command
 }
 
-/// A schema that cannot be read, or that refers to another document, leaves the check to its server.
-pub fn complaint(schema: &Value, arguments: &Value) -> Option<String> {
-    const PLACE: &str = "urn:dormouse:tool";
-    if !arguments.is_object() {
-        return Some("the arguments must be an object".into());
+fn shell_quote(word: &str) -> String {
+    let is_safe = |letter: char| letter.is_ascii_alphanumeric() || "_-./:@".contains(letter);
+    if !word.is_empty() && word.chars().all(is_safe) {
+        return word.to_owned();
     }
-    let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
-    // Its own loader reads the host's files.
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+/// What is wrong with a call's arguments.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidArguments(String);
+
+/// Checks arguments against a schema.
+///
+/// A schema that cannot be compiled, or that refers to another document, accepts any object. The
+/// check is then left to the tool's server.
+pub fn validate(schema: &Value, arguments: &Value) -> Result<(), InvalidArguments> {
+    if !arguments.is_object() {
+        return Err(InvalidArguments("the arguments must be an object".into()));
+    }
+    let mut schemas = boon::Schemas::new();
+    let Some(index) = compile(schema, &mut schemas) else {
+        return Ok(());
+    };
+    let report = match schemas.validate(arguments, index) {
+        Ok(()) => return Ok(()),
+        Err(error) => error.to_string(),
+    };
+
+    // The first line only names the schema.
+    let mut mistakes = Vec::new();
+    for line in report.lines().skip(1).take(MAX_REPORTED_ERRORS) {
+        let mistake = line.trim_start_matches([' ', '-']);
+        mistakes.push(mistake.trim_start_matches("at '': "));
+    }
+    Err(InvalidArguments(clip(&mistakes.join("; "), 2000)))
+}
+
+fn compile(schema: &Value, schemas: &mut boon::Schemas) -> Option<boon::SchemaIndex> {
+    let mut compiler = boon::Compiler::new();
+    // The default loader would read the host's files.
     compiler.use_loader(Box::new(boon::SchemeUrlLoader::new()));
-    compiler.add_resource(PLACE, schema.clone()).ok()?;
-    let index = compiler.compile(PLACE, &mut schemas).ok()?;
-    let error = schemas.validate(arguments, index).err()?.to_string();
-    let lines = error.lines().skip(1).take(10).map(|line| {
-        line.trim_start_matches([' ', '-'])
-            .trim_start_matches("at '': ")
-    });
-    Some(clip(&lines.collect::<Vec<_>>().join("; "), 2000))
+    compiler.add_resource(SCHEMA_URI, schema.clone()).ok()?;
+    compiler.compile(SCHEMA_URI, schemas).ok()
 }
 
 /// The paths of the caller's files that the arguments name.
-pub fn paths(schema: &Value, input: &Input) -> Vec<String> {
+pub fn file_paths(schema: &Value, input: &Input) -> Vec<String> {
     properties(schema)
         .iter()
         .filter(|property| property.is_file())
         .flat_map(|property| input.list(property.name))
-        .map(Into::into)
+        .map(str::to_owned)
         .collect()
 }
 
@@ -225,32 +276,57 @@ pub fn paths(schema: &Value, input: &Input) -> Vec<String> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_complaint_names_the_place_and_no_schema_reads_a_file() {
-        let schema = json!({"properties": {"pageSize": {"$ref": "#/$defs/size"}, "loop": {"$ref": "#/properties/loop"}},
-            "required": ["pageSize"], "$defs": {"size": {"type": "integer", "maximum": 9}}});
-        assert_eq!(example("a", "b", &schema), "tools a b --page-size 1");
-        assert_eq!(complaint(&schema, &json!({"pageSize": 1})), None);
-        assert!(
-            complaint(&schema, &json!({}))
-                .unwrap()
-                .starts_with("missing properties 'pageSize'")
-        );
-        assert!(
-            complaint(&schema, &json!({"pageSize": 10}))
-                .unwrap()
-                .contains("/pageSize")
-        );
-        assert!(properties(&schema)[1].types().is_empty());
+    fn schema() -> Value {
+        json!({
+            "properties": {
+                "pageSize": {"$ref": "#/$defs/size"},
+                "loop": {"$ref": "#/properties/loop"},
+            },
+            "required": ["pageSize"],
+            "$defs": {"size": {"type": "integer", "maximum": 9}},
+        })
+    }
 
-        let file =
-            std::env::temp_dir().join(format!("dormouse-schema-{}.json", std::process::id()));
+    fn mistake_in(arguments: Value) -> String {
+        validate(&schema(), &arguments).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn an_example_follows_references() {
+        assert_eq!(example("a", "b", &schema()), "tools a b --page-size 1");
+    }
+
+    #[test]
+    fn valid_arguments_pass() {
+        assert!(validate(&schema(), &json!({"pageSize": 1})).is_ok());
+    }
+
+    #[test]
+    fn a_missing_option_is_named() {
+        assert!(mistake_in(json!({})).starts_with("missing properties 'pageSize'"));
+    }
+
+    #[test]
+    fn a_wrong_value_is_located() {
+        assert!(mistake_in(json!({"pageSize": 10})).contains("/pageSize"));
+    }
+
+    #[test]
+    fn a_circular_reference_has_any_type() {
+        let schema = schema();
+        assert!(properties(&schema)[1].types().is_empty());
+    }
+
+    #[test]
+    fn a_schema_cannot_read_a_file() {
+        let name = format!("dormouse-schema-{}.json", std::process::id());
+        let file = std::env::temp_dir().join(name);
+        // As a schema, this would refuse everything.
         std::fs::write(&file, "false").unwrap();
-        let found = complaint(
-            &json!({"$ref": format!("file://{}", file.display())}),
-            &json!({}),
-        );
+
+        let schema = json!({"$ref": format!("file://{}", file.display())});
+        let result = validate(&schema, &json!({}));
         std::fs::remove_file(file).unwrap();
-        assert_eq!(found, None);
+        assert!(result.is_ok());
     }
 }

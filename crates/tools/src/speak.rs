@@ -1,69 +1,74 @@
-//! The `speak` namespace, from the operator's endpoint for OpenAI's `audio/speech`.
+//! The `speak` namespace, which uses the operator's endpoint for OpenAI's `audio/speech`.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use dormouse_base::CallId;
 use dormouse_gateway::Gateway;
-
+use dormouse_secrets::Secrets;
+use hyper::body::Incoming;
 use secrecy::ExposeSecret;
 use serde_json::json;
 
-use crate::{Caller, Effect, Failure, File, Input, Namespace, Output, Tool, read_body};
+use crate::body::read_body;
+use crate::tool::{Caller, Effect, Failure, File, Input, Namespace, Output, Tool};
 
 const MAX_TEXT: usize = 4096;
-const MAX_SOUND: usize = 24 << 20;
-const PATIENCE: Duration = Duration::from_secs(300);
+const MAX_SOUND_BYTES: usize = 24 << 20;
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Speech {
-    /// Up to and with its `/v1`.
+    /// The endpoint's URL, up to and including its `/v1`. Without one the tool is unavailable.
     pub url: Option<String>,
     pub model: String,
+    /// The voice for a call that names none.
     pub voice: String,
-    /// One of the operator's.
+    /// The name of the operator's secret that holds the endpoint's key.
     pub secret: Option<String>,
-    pub secrets: dormouse_secrets::Secrets,
+    pub secrets: Secrets,
     pub gateway: Arc<Gateway>,
 }
 
 impl Speech {
-    async fn say(&self, input: &Input) -> Result<Vec<u8>, Failure> {
-        let body = json!({"model": self.model, "voice": input.maybe("voice").unwrap_or(&self.voice), "input": input.text("text"), "response_format": "wav"});
-        let url = format!(
-            "{}/audio/speech",
-            self.url
-                .as_deref()
-                .unwrap_or_default()
-                .trim_end_matches('/')
-        );
-        let (request, body) = (
-            http::Request::post(url).header("content-type", "application/json"),
-            body.to_string().into(),
-        );
-        let reply = match &self.secret {
-            None => self.gateway.open_allowing_http(request.body(body)?).await,
+    /// Returns the content of a WAV file.
+    async fn synthesize(&self, text: &str, voice: &str) -> Result<Vec<u8>, Failure> {
+        let (head, body) = self.request(text, voice).await?.into_parts();
+        let sound = read_body(body, MAX_SOUND_BYTES).await?;
+
+        // The body of an error is not shown, since it may repeat the key.
+        if !head.status.is_success() {
+            return Err(format!("the speech endpoint answered {}", head.status).into());
+        }
+        let is_wav = sound.starts_with(b"RIFF") && sound.get(8..12) == Some(b"WAVE");
+        if !is_wav {
+            return Err("the speech endpoint's answer is not a WAV file".into());
+        }
+        Ok(sound)
+    }
+
+    async fn request(&self, text: &str, voice: &str) -> Result<http::Response<Incoming>, Failure> {
+        let base = self.url.as_deref().unwrap_or_default();
+        let url = format!("{}/audio/speech", base.trim_end_matches('/'));
+        let request = http::Request::post(url).header("content-type", "application/json");
+        let fields = json!({
+            "input": text,
+            "model": self.model,
+            "response_format": "wav",
+            "voice": voice,
+        });
+        let body = fields.to_string().into_bytes();
+
+        let sent = match &self.secret {
             Some(name) => {
                 let key = self.secrets.operators_value(name, "speech.secret").await?;
-                self.gateway
-                    .open(
-                        request
-                            .header("authorization", format!("Bearer {}", key.expose_secret()))
-                            .body(body)?,
-                    )
-                    .await
+                let bearer = format!("Bearer {}", key.expose_secret());
+                let request = request.header("authorization", bearer).body(body)?;
+                self.gateway.open(request).await
             }
+            None => self.gateway.open_allowing_http(request.body(body)?).await,
         };
-        let (head, body) = reply
-            .map_err(|why| format!("the speech endpoint cannot be reached: {why}"))?
-            .into_parts();
-        // Its own words may repeat the key.
-        match read_body(body, MAX_SOUND).await? {
-            _ if !head.status.is_success() => {
-                Err(format!("the speech endpoint answered {}", head.status).into())
-            }
-            sound if sound.starts_with(b"RIFF") && sound.get(8..12) == Some(b"WAVE") => Ok(sound),
-            _ => Err("the speech endpoint's answer is not a WAV file".into()),
-        }
+        sent.map_err(|error| format!("the speech endpoint cannot be reached: {error}").into())
     }
 }
 
@@ -73,7 +78,7 @@ impl Namespace for Speech {
         "speak"
     }
 
-    fn tools(&self, _: &Caller) -> Vec<Tool> {
+    fn tools(&self, _caller: &Caller) -> Vec<Tool> {
         let mut say = Tool::new(
             "say",
             Effect::Write,
@@ -81,24 +86,30 @@ impl Namespace for Speech {
         )
         .needs("text", "string", "What to say")
         .may("voice", "string", "One of the endpoint's voices");
-        (say.schema["properties"]["text"]["maxLength"], say.personal) = (MAX_TEXT.into(), true);
-        vec![
-            say.lacking(
-                self.url
-                    .is_none()
-                    .then_some("the server has no `speech.url`"),
-            ),
-        ]
+        say.schema["properties"]["text"]["maxLength"] = json!(MAX_TEXT);
+        say.personal = true;
+        if self.url.is_none() {
+            say = say.lacking(Some("the server has no `speech.url`"));
+        }
+        vec![say]
     }
 
-    async fn call(&self, _: &Caller, _: &str, _: &str, input: &Input) -> Result<Output, Failure> {
-        let sound = tokio::time::timeout(PATIENCE, self.say(input))
-            .await
-            .map_err(|_| "the speech endpoint gave no answer in time")??;
-        Ok(Output {
-            value: json!({"bytes": sound.len()}),
-            text: String::new(),
-            files: vec![File::new("speech.wav", sound)],
-        })
+    async fn call(
+        &self,
+        _caller: &Caller,
+        _id: &CallId,
+        _action: &str,
+        input: &Input,
+    ) -> Result<Output, Failure> {
+        let voice = input.maybe("voice").unwrap_or(&self.voice);
+        let synthesis = self.synthesize(input.text("text"), voice);
+        let Ok(result) = tokio::time::timeout(TIMEOUT, synthesis).await else {
+            return Err("the speech endpoint gave no answer in time".into());
+        };
+        let sound = result?;
+
+        let mut output = Output::new("", json!({"bytes": sound.len()}));
+        output.files.push(File::new("speech.wav", sound));
+        Ok(output)
     }
 }

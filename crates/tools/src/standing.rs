@@ -20,6 +20,22 @@ pub enum Standing {
     Unavailable(&'static str),
 }
 
+impl Standing {
+    /// The standing's name in help and in the API.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Executable { .. } => "executable",
+            Self::Delegated(_) => "delegated",
+            Self::Unavailable(_) => "unavailable",
+        }
+    }
+
+    /// Whether the tool may be called, but only after an approval.
+    pub fn asks(&self) -> bool {
+        matches!(self, Self::Executable { asks: true })
+    }
+}
+
 /// A tool, and how it stands with one caller.
 #[derive(Debug, Clone)]
 pub struct Listed {
@@ -78,7 +94,8 @@ impl Listed {
         }
     }
 
-    /// What the rules, or else the tool's effect, say for a role. `None` if it is not for that role.
+    /// What the rules, or else the tool's effect, say for a role. `None` if it is not for that
+    /// role.
     pub fn verdict(&self, role: Role, rules: &ToolRules) -> Option<Verdict> {
         if self.tool.only.is_some_and(|only| only != role) {
             return None;
@@ -209,5 +226,157 @@ impl Listed {
             };
         }
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use Verdict::{Allow, Ask, Deny};
+
+    use super::*;
+
+    const FREE: Standing = Standing::Executable { asks: false };
+    const ASKS: Standing = Standing::Executable { asks: true };
+    const RISKY_EFFECTS: [Effect; 4] = [Effect::Send, Effect::Pay, Effect::Delete, Effect::Unknown];
+
+    fn caller(role: Role) -> Caller {
+        Caller {
+            owner: "u".into(),
+            end_user: None,
+            role,
+            sandbox: None,
+            chat: None,
+            agent: Some("me".into()),
+            memory: None,
+        }
+    }
+
+    fn end_user(role: Role) -> Caller {
+        Caller {
+            end_user: Some("customer".into()),
+            ..caller(role)
+        }
+    }
+
+    fn rules_of(rules: &[(&str, Verdict)]) -> ToolRules {
+        rules
+            .iter()
+            .map(|(pattern, verdict)| (pattern.to_string(), *verdict))
+            .collect()
+    }
+
+    /// The standing of `mail.act`, which uses the owner's accounts.
+    fn standing(caller: Caller, effect: Effect, rules: &[(&str, Verdict)]) -> Standing {
+        let mut tool = Tool::new("act", effect, "");
+        tool.personal = true;
+        Listed::new("mail", tool, &caller, &rules_of(rules)).standing
+    }
+
+    fn reading(caller: Caller, rules: &[(&str, Verdict)]) -> Standing {
+        standing(caller, Effect::Read, rules)
+    }
+
+    /// The standing of a tool that the main agent `me` may call freely, beside a neighbour that
+    /// has one verdict for everything.
+    fn beside(tool: Tool, agent: &str, role: Role, verdict: Verdict) -> Standing {
+        let neighbour = Neighbour {
+            agent: agent.into(),
+            role,
+            rules: rules_of(&[("*", verdict)]),
+        };
+        let caller = caller(Role::Main);
+        let listed = Listed::new("mail", tool, &caller, &rules_of(&[("*", Allow)]));
+        listed.limited_by(&caller, &[neighbour]).standing
+    }
+
+    fn send() -> Tool {
+        Tool::new("send", Effect::Send, "")
+    }
+
+    #[track_caller]
+    fn assert_unavailable(standing: Standing) {
+        assert!(matches!(standing, Standing::Unavailable(_)), "{standing:?}");
+    }
+
+    #[test]
+    fn reading_needs_no_approval() {
+        assert_eq!(reading(caller(Role::Main), &[]), FREE);
+    }
+
+    #[test]
+    fn an_agent_asks_before_a_risky_effect() {
+        for effect in RISKY_EFFECTS {
+            assert_eq!(standing(caller(Role::Task), effect, &[]), ASKS);
+        }
+    }
+
+    #[test]
+    fn the_owner_is_never_asked() {
+        for effect in RISKY_EFFECTS {
+            assert_eq!(standing(caller(Role::Owner), effect, &[]), FREE);
+        }
+    }
+
+    #[test]
+    fn a_denied_tool_is_unavailable() {
+        assert_unavailable(reading(caller(Role::Main), &[("mail", Deny)]));
+    }
+
+    #[test]
+    fn the_narrowest_rule_wins() {
+        let rules = [("*", Deny), ("mail", Ask), ("mail.act", Allow)];
+        assert_eq!(standing(caller(Role::Main), Effect::Send, &rules), FREE);
+    }
+
+    #[test]
+    fn a_rule_for_the_role_beats_a_narrower_one() {
+        let rules = [("task:*", Deny), ("mail.act", Allow)];
+        let found = reading(caller(Role::Task), &rules);
+        assert_eq!(found, Standing::Delegated(Role::Main));
+    }
+
+    #[test]
+    fn a_sandbox_uses_the_owners_accounts_only_by_a_rule() {
+        assert_unavailable(reading(caller(Role::Sandbox), &[]));
+        assert_eq!(reading(caller(Role::Sandbox), &[("mail", Allow)]), FREE);
+    }
+
+    #[test]
+    fn a_sandbox_without_a_chat_cannot_ask() {
+        assert_unavailable(reading(caller(Role::Sandbox), &[("mail", Ask)]));
+    }
+
+    #[test]
+    fn an_end_user_uses_the_owners_accounts_only_by_a_rule_for_end_users() {
+        let for_the_owner = [("*", Allow), ("main:mail.act", Allow)];
+        assert_unavailable(reading(end_user(Role::Main), &for_the_owner));
+        assert_unavailable(reading(end_user(Role::Owner), &[]));
+        assert_eq!(reading(end_user(Role::Main), &[("user:mail", Ask)]), ASKS);
+    }
+
+    #[test]
+    fn a_rule_for_end_users_does_not_lift_a_denial() {
+        let rules = [("user:mail", Allow), ("mail", Deny)];
+        assert_unavailable(reading(end_user(Role::Main), &rules));
+    }
+
+    #[test]
+    fn the_strictest_chat_of_a_sandbox_decides() {
+        assert_eq!(beside(send(), "other", Role::Main, Allow), FREE);
+        assert_eq!(beside(send(), "other", Role::Main, Ask), ASKS);
+        assert_unavailable(beside(send(), "other", Role::Main, Deny));
+    }
+
+    #[test]
+    fn a_tool_for_main_agents_is_unavailable_beside_a_task_agent() {
+        let tool = send().only_for(Role::Main);
+        assert_unavailable(beside(tool, "me", Role::Task, Allow));
+    }
+
+    #[test]
+    fn using_an_agents_grants_asks_beside_another_agent() {
+        let tool = send().using_agents_grants();
+        assert_eq!(beside(tool.clone(), "me", Role::Main, Allow), FREE);
+        assert_eq!(beside(tool, "other", Role::Main, Allow), ASKS);
     }
 }

@@ -1,4 +1,6 @@
-//! What a tool is, who calls it, and what it takes and gives.
+//! What a tool is, who calls it, and what it takes and returns.
+//!
+//! These types are all that a built-in tool needs. Start at [`Namespace`].
 
 use std::collections::BTreeMap;
 
@@ -6,16 +8,98 @@ use async_trait::async_trait;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 pub use dormouse_api::tools::Effect;
-use dormouse_base::{ChatId, EndUserId, MemoryId, SandboxId, UserId};
+use dormouse_base::{CallId, ChatId, EndUserId, MemoryId, SandboxId, UserId, canonical_json, clip};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 /// The namespace of the tools that list and wait for a caller's earlier calls.
 pub(crate) const ASYNC: &str = "async";
-/// In a property's schema: its values are paths of the caller's files, which come with the call.
-pub(crate) const IS_FILE: &str = "x-file";
+/// The schema keyword of an option whose values are paths of files, which come with the call.
+pub(crate) const FILE_KEYWORD: &str = "x-file";
 
-/// The server works it out from a link or a key. A guest only says which of its own chats calls. A stored format.
+const MAX_LIST_ITEMS: usize = 50;
+const MAX_FILE_NAME: usize = 200;
+
+/// A group of built-in tools, which an agent calls as `tools NAMESPACE ACTION`.
+///
+/// To add a tool, describe it in [`Namespace::tools`] and carry it out in [`Namespace::call`]. A
+/// new namespace must also be among those that are passed to [`Tools::open`](crate::Tools::open).
+/// Help, the parsing of options, permissions, approvals and the audit log all follow from the
+/// description.
+///
+/// ```
+/// use async_trait::async_trait;
+/// use dormouse_base::CallId;
+/// use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Tool};
+/// use serde_json::json;
+///
+/// struct Text;
+///
+/// #[async_trait]
+/// impl Namespace for Text {
+///     fn name(&self) -> &'static str {
+///         "text"
+///     }
+///
+///     fn tools(&self, _caller: &Caller) -> Vec<Tool> {
+///         let count = Tool::new("count", Effect::Read, "Count the words of a text.")
+///             .needs("text", "string", "What to count")
+///             .may("lines", "boolean", "Count lines instead");
+///         vec![count]
+///     }
+///
+///     async fn call(
+///         &self,
+///         _caller: &Caller,
+///         _id: &CallId,
+///         _action: &str,
+///         input: &Input,
+///     ) -> Result<Output, Failure> {
+///         let text = input.text("text");
+///         let count = if input.flag("lines") {
+///             text.lines().count()
+///         } else {
+///             text.split_whitespace().count()
+///         };
+///         Ok(Output::new(count.to_string(), json!({"count": count})))
+///     }
+/// }
+/// ```
+#[async_trait]
+pub trait Namespace: Send + Sync {
+    /// The first word of the namespace's commands, and its name in rules.
+    fn name(&self) -> &'static str;
+
+    /// Whether a connection may have this namespace's name, and then takes its place.
+    ///
+    /// A new namespace should return `true`, since a user may already have such a connection.
+    fn gives_way(&self) -> bool {
+        false
+    }
+
+    /// Describes the namespace's tools. This runs before every call, so it must be quick.
+    ///
+    /// Return those that the caller cannot use too, marked with [`Tool::only_for`] or
+    /// [`Tool::lacking`], so that help can say why.
+    fn tools(&self, caller: &Caller) -> Vec<Tool>;
+
+    /// Carries out the call `id` of the tool named `action`.
+    ///
+    /// By now the call has been permitted and stored, and `input` has passed the tool's schema.
+    /// This runs at most once for each call, and goes on even if the caller disconnects.
+    async fn call(
+        &self,
+        caller: &Caller,
+        id: &CallId,
+        action: &str,
+        input: &Input,
+    ) -> Result<Output, Failure>;
+}
+
+/// Who makes a call. A stored format.
+///
+/// The server works this out from a sandbox's link or from a key. A guest only says which of its
+/// own chats is calling.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Caller {
     pub owner: UserId,
@@ -23,19 +107,30 @@ pub struct Caller {
     pub role: Role,
     pub sandbox: Option<SandboxId>,
     pub chat: Option<ChatId>,
+    /// The name of the chat's agent.
     pub agent: Option<String>,
-    /// The id of the memory that it has.
+    /// The memory that the caller reads and writes, if it has one.
     pub memory: Option<MemoryId>,
 }
 
+impl Caller {
+    /// The sandbox under which this caller's calls are stored. Its id is empty if there is none.
+    pub(crate) fn stored_sandbox(&self) -> SandboxId {
+        SandboxId::from(self.sandbox.as_deref().unwrap_or_default())
+    }
+}
+
+/// The kind of a caller.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
+    /// The agent that a person chats with.
     Main,
+    /// An agent that another has started for a task.
     Task,
-    /// One that is no chat's.
+    /// A process in a sandbox that belongs to no chat.
     Sandbox,
-    /// A key or a device.
+    /// An API key or a paired device.
     Owner,
 }
 
@@ -47,6 +142,7 @@ impl Role {
         }
     }
 
+    /// The role's name in rules, in help and in the audit log.
     pub fn name(self) -> &'static str {
         match self {
             Self::Main => "main",
@@ -57,34 +153,46 @@ impl Role {
     }
 }
 
-/// A stored format, for those of MCP servers.
+/// The description of one tool. A stored format, for the tools of MCP servers.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Tool {
+    /// The tool's name within its namespace.
     pub action: String,
     pub description: String,
-    /// The JSON Schema of its arguments.
+    /// The JSON Schema of the tool's arguments.
     pub schema: Value,
     pub effect: Effect,
-    /// The one role that it is for.
+    /// The one role that may call the tool. See [`Tool::only_for`].
     #[serde(skip)]
     pub only: Option<Role>,
-    /// Whether it uses the owner's accounts, so that an end user or a sandbox with no chat has it only by a rule.
+    /// Whether the tool uses the owner's accounts. If so, an end user or a sandbox with no chat
+    /// may call it only if a rule says so.
     #[serde(skip)]
     pub personal: bool,
-    /// Whether it acts with more of the agent's grants than its rules for tools: its sites, or a task agent's sandbox.
+    /// See [`Tool::using_agents_grants`].
     #[serde(skip)]
     pub uses_agents_grants: bool,
-    /// What this caller lacks for it.
+    /// Why this caller cannot use the tool. See [`Tool::lacking`].
     #[serde(skip)]
     pub lacks: Option<&'static str>,
-    /// The identity of the connection that offers it, unless it is built in.
+    /// The identity of the connection that offers the tool, unless the tool is built in.
     #[serde(skip)]
     pub connection: Option<String>,
 }
 
 impl Tool {
+    /// Describes a tool that has no options yet.
+    ///
+    /// `effect` decides what happens when no rule names the tool: one that reads or writes is
+    /// allowed, and any other asks the user first. An overview shows only the first sentence of
+    /// `description`.
     pub fn new(action: &str, effect: Effect, description: &str) -> Self {
-        let schema = json!({"type": "object", "properties": {}, "required": [], "additionalProperties": false});
+        let schema = json!({
+            "type": "object",
+            "properties": {},
+            "required": [],
+            "additionalProperties": false,
+        });
         Self {
             action: action.into(),
             description: description.into(),
@@ -98,136 +206,175 @@ impl Tool {
         }
     }
 
-    /// `kind` is a type of JSON Schema's, `file`, words with `|` between them, or one of those and `[]`.
+    /// Adds an option that the caller may leave out. `page_size` is written `--page-size`.
+    ///
+    /// | `kind` | The option takes | Read it with |
+    /// |---|---|---|
+    /// | `string` | A text | [`Input::maybe`], [`Input::text`] |
+    /// | `a\|b\|c` | One of these words | [`Input::maybe`], [`Input::text`] |
+    /// | `integer` | A whole number from 0 up | [`Input::number`] |
+    /// | `boolean` | Nothing, `true` or `false` | [`Input::flag`] |
+    /// | `file` | The path of a file, which is sent with the call | [`Input::files`] |
+    /// | Another type of JSON Schema | JSON | [`Input::arguments`] |
+    /// | Any of these followed by `[]` | Up to 50 values | [`Input::list`], [`Input::files`] |
     pub fn may(mut self, name: &str, kind: &str, description: &str) -> Self {
-        let one = match kind.trim_end_matches("[]") {
-            "file" => json!({"type": "string", IS_FILE: true}),
-            "integer" => json!({"type": "integer", "minimum": 0}),
-            words if words.contains('|') => {
-                json!({"type": "string", "enum": words.split('|').collect::<Vec<_>>()})
-            }
-            kind => json!({"type": kind}),
-        };
-        let property = &mut self.schema["properties"][name];
-        *property = if kind.ends_with("[]") {
-            json!({"type": "array", "items": one, "maxItems": 50})
-        } else {
-            one
-        };
+        let mut property = schema_of_kind(kind.trim_end_matches("[]"));
+        if kind.ends_with("[]") {
+            property = json!({"type": "array", "items": property, "maxItems": MAX_LIST_ITEMS});
+        }
         property["description"] = description.into();
+        self.schema["properties"][name] = property;
         self
     }
 
+    /// Adds a required option, of one of the kinds that [`Tool::may`] lists.
+    ///
+    /// Words that follow no `--option` fill the required options, in the order of these calls.
     pub fn needs(mut self, name: &str, kind: &str, description: &str) -> Self {
-        self.schema["required"]
-            .as_array_mut()
-            .into_iter()
-            .for_each(|required| required.push(name.into()));
+        if let Some(required) = self.schema["required"].as_array_mut() {
+            required.push(name.into());
+        }
         self.may(name, kind, description)
     }
 
-    pub fn only_for(self, role: Role) -> Self {
-        Self {
-            only: Some(role),
-            ..self
-        }
+    /// Lets only callers in this role use the tool, whatever the rules say.
+    pub fn only_for(mut self, role: Role) -> Self {
+        self.only = Some(role);
+        self
     }
 
-    pub fn using_agents_grants(self) -> Self {
-        Self {
-            uses_agents_grants: true,
-            ..self
-        }
+    /// Marks a tool that acts with more of an agent's grants than its rules for tools, such as its
+    /// sites or a task agent's sandbox.
+    ///
+    /// The tool then asks first in a sandbox that is shared with another agent's chat, since either
+    /// chat's processes can pass for the other's.
+    pub fn using_agents_grants(mut self) -> Self {
+        self.uses_agents_grants = true;
+        self
     }
 
-    pub fn lacking(self, lacks: Option<&'static str>) -> Self {
-        Self { lacks, ..self }
+    /// Makes the tool unavailable if `lacks` gives a reason, such as a missing setting. The tool
+    /// stays in help, beside that reason.
+    pub fn lacking(mut self, lacks: Option<&'static str>) -> Self {
+        self.lacks = lacks;
+        self
     }
 }
 
-/// Arguments that have passed the tool's schema. A stored format.
+fn schema_of_kind(kind: &str) -> Value {
+    match kind {
+        "file" => json!({"type": "string", FILE_KEYWORD: true}),
+        "integer" => json!({"type": "integer", "minimum": 0}),
+        _ if kind.contains('|') => {
+            let choices: Vec<&str> = kind.split('|').collect();
+            json!({"type": "string", "enum": choices})
+        }
+        _ => json!({"type": kind}),
+    }
+}
+
+/// The tools of one namespace, whether built in or a connection's.
+pub(crate) struct ToolGroup {
+    pub namespace: String,
+    pub tools: Vec<Tool>,
+}
+
+/// A call's arguments and files. A stored format.
+///
+/// A tool gets them only once they have passed its schema, so no method here can fail.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Input {
+    /// An object with a field for each option that was given.
     pub arguments: Value,
-    /// By path, as base64.
+    /// The content of each of the caller's files as base64, by its path.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub files: BTreeMap<String, String>,
 }
 
 impl Input {
+    /// The text of an option, if it was given.
     pub fn maybe(&self, name: &str) -> Option<&str> {
         self.arguments[name].as_str()
     }
 
+    /// The text of an option. It is empty if the option was not given.
     pub fn text(&self, name: &str) -> &str {
         self.maybe(name).unwrap_or_default()
     }
 
+    /// The value of an `integer` option, if it was given.
     pub fn number(&self, name: &str) -> Option<u64> {
         self.arguments[name].as_u64()
     }
 
+    /// Whether a `boolean` option was given as true.
     pub fn flag(&self, name: &str) -> bool {
         self.arguments[name] == true
     }
 
+    /// The texts of an option that may be repeated. A single text counts as a list of one.
     pub fn list(&self, name: &str) -> Vec<&str> {
-        let given = &self.arguments[name];
-        given
-            .as_array()
-            .map_or(std::slice::from_ref(given), Vec::as_slice)
-            .iter()
-            .filter_map(Value::as_str)
+        match &self.arguments[name] {
+            Value::Array(items) => items.iter().filter_map(Value::as_str).collect(),
+            Value::String(text) => vec![text.as_str()],
+            _ => Vec::new(),
+        }
+    }
+
+    /// The files that a `file` or `file[]` option names, with their content.
+    pub fn files(&self, name: &str) -> Vec<File> {
+        let paths = self.list(name);
+        paths
+            .into_iter()
+            .filter_map(|path| self.file_at(path))
             .collect()
     }
 
-    pub fn files(&self, name: &str) -> Vec<File> {
-        let read = |path: &str| {
-            Some(File::new(
-                path,
-                BASE64_STANDARD.decode(self.files.get(path)?).ok()?,
-            ))
-        };
-        self.list(name).into_iter().filter_map(read).collect()
+    fn file_at(&self, path: &str) -> Option<File> {
+        let encoded = self.files.get(path)?;
+        let content = BASE64_STANDARD.decode(encoded).ok()?;
+        Some(File::new(path, content))
     }
 }
 
+/// A file that a tool takes or returns.
 #[derive(Debug, Clone)]
 pub struct File {
-    /// One part of a path.
+    /// The file's name, with no folder in it.
     pub name: String,
     pub content: Vec<u8>,
 }
 
 impl File {
-    pub fn new(name: &str, content: Vec<u8>) -> Self {
-        let name = name
-            .rsplit(['/', '\\'])
-            .next()
-            .unwrap_or_default()
-            .replace(char::is_control, "");
-        Self {
-            name: if name.trim_matches(['.', ' ', '-']).is_empty() {
-                "file".into()
-            } else {
-                crate::clip(name.trim(), 200)
-            },
-            content,
-        }
+    /// Names a file by the last part of `path`, which may come from anyone.
+    ///
+    /// This is stricter than `dormouse_base::text::safe_file_name`, which lets a file be named `-`.
+    pub fn new(path: &str, content: Vec<u8>) -> Self {
+        let last_part = path.rsplit(['/', '\\']).next().unwrap_or_default();
+        let printable = last_part.replace(char::is_control, "");
+        let name = if printable.trim_matches(['.', ' ', '-']).is_empty() {
+            "file".to_owned()
+        } else {
+            clip(printable.trim(), MAX_FILE_NAME)
+        };
+        Self { name, content }
     }
 }
 
-/// A stored format.
+/// What a call returns. A stored format.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Output {
-    /// What `--json` prints.
+    /// What `--json` prints and the API returns. Its keys are sorted on the way out.
     pub value: Value,
+    /// What the `tools` command prints without `--json`.
     pub text: String,
+    /// Files that the `tools` command saves in the caller's sandbox.
     #[serde(skip)]
     pub files: Vec<File>,
 }
 
 impl Output {
+    /// An output with a text for an agent to read, and a value for a program.
     pub fn new(text: impl Into<String>, value: Value) -> Self {
         Self {
             value,
@@ -236,38 +383,34 @@ impl Output {
         }
     }
 
-    pub fn json(value: Value) -> Self {
+    /// An output whose text is `value` as indented JSON.
+    pub fn json(mut value: Value) -> Self {
+        value.sort_all_objects();
         Self::new(format!("{value:#}"), value)
     }
 
-    /// A line for each, or `none`.
-    pub fn list(items: Vec<Value>, none: &str) -> Self {
-        let lines: Vec<_> = items.iter().map(Value::to_string).collect();
-        Self::new(
-            if lines.is_empty() {
-                none.into()
-            } else {
-                lines.join("\n")
-            },
-            items.into(),
-        )
+    /// An output whose text has a line of JSON for each item, or is `if_empty` if there are none.
+    pub fn list(items: Vec<Value>, if_empty: &str) -> Self {
+        if items.is_empty() {
+            return Self::new(if_empty, Value::Array(items));
+        }
+        let lines: Vec<String> = items.iter().map(canonical_json).collect();
+        Self::new(lines.join("\n"), Value::Array(items))
     }
 
+    /// Roughly how many bytes of RAM the output takes.
     pub(crate) fn size(&self) -> usize {
-        self.text.len()
-            + self.value.to_string().len()
-            + self
-                .files
-                .iter()
-                .map(|file| file.content.len())
-                .sum::<usize>()
+        let file_bytes: usize = self.files.iter().map(|file| file.content.len()).sum();
+        self.text.len() + self.value.to_string().len() + file_bytes
     }
 }
 
+/// Why a call has no output. `?` turns any error or text into [`Failure::Failed`].
 #[derive(Debug)]
 pub enum Failure {
+    /// The call was not carried out.
     Failed(String),
-    /// It may have been carried out.
+    /// The call may have been carried out, so the caller is told to check before repeating it.
     Unknown(String),
 }
 
@@ -275,26 +418,4 @@ impl<E: std::fmt::Display> From<E> for Failure {
     fn from(error: E) -> Self {
         Self::Failed(error.to_string())
     }
-}
-
-/// Tools that are built in.
-#[async_trait]
-pub trait Namespace: Send + Sync {
-    fn name(&self) -> &'static str;
-
-    /// Whether a connection may have its name, and then takes its place. Users may have had one before this existed.
-    fn gives_way(&self) -> bool {
-        false
-    }
-
-    fn tools(&self, caller: &Caller) -> Vec<Tool>;
-
-    /// The caller may make this call. `id` is the call's.
-    async fn call(
-        &self,
-        caller: &Caller,
-        id: &str,
-        action: &str,
-        input: &Input,
-    ) -> Result<Output, Failure>;
 }

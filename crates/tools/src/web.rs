@@ -1,138 +1,70 @@
-//! The `web` namespace. A page is fetched through the caller's own outlet, so its policy and its audit log apply.
+//! The `web` namespace.
+//!
+//! A page is fetched through the outlet of the caller's sandbox, so that sandbox's policy and audit
+//! log apply to it and to every redirect.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use dormouse_gateway::Gateway;
+use dormouse_base::{CallId, clip};
+use dormouse_gateway::{Gateway, Outlet, RedirectError, RequestError, follow_redirects};
 use dormouse_sandbox::Sandboxes;
 use encoding_rs::{Encoding, UTF_8};
+use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Uri};
+use hyper::body::Incoming;
 use serde_json::json;
 use url::Url;
 
-use crate::{
-    Caller, Effect, Failure, File, Input, Namespace, Output, Tool, clip, markdown, read_body,
-};
+use crate::body::read_body;
+use crate::markdown;
+use crate::tool::{Caller, Effect, Failure, File, Input, Namespace, Output, Tool};
 
-const MAX_PAGE: usize = 8 << 20;
+const MAX_PAGE_BYTES: usize = 8 << 20;
 const MAX_REDIRECTS: usize = 10;
-const PATIENCE: Duration = Duration::from_secs(45);
+const TIMEOUT: Duration = Duration::from_secs(45);
+/// How far into a page its own declaration of a charset is looked for.
+const CHARSET_SCAN_BYTES: usize = 1024;
+const OUR_USER_AGENT: &str = concat!(
+    "Mozilla/5.0 (compatible; dormouse/",
+    env!("CARGO_PKG_VERSION"),
+    ")"
+);
+const ACCEPTED_TYPES: &str = "text/markdown, text/html;q=0.9, */*;q=0.8";
 
 pub struct Web {
     pub sandboxes: Arc<Sandboxes>,
     pub gateway: Arc<Gateway>,
 }
 
-fn decode(bytes: &[u8], content_type: &str) -> String {
-    let named = |text: &str| {
-        let name = text
-            .to_lowercase()
-            .split_once("charset=")?
-            .1
-            .trim_start_matches(['"', '\''])
-            .split(['"', '\'', ';', ' ', '>', '/'])
-            .next()?
-            .to_owned();
-        Encoding::for_label(name.as_bytes())
-    };
-    let in_page = || {
-        named(&String::from_utf8_lossy(&bytes[..bytes.len().min(1024)]))
-            .filter(|_| content_type.contains("html"))
-    };
-    named(content_type)
-        .or_else(in_page)
-        .unwrap_or(UTF_8)
-        .decode(bytes)
-        .0
-        .into_owned()
+#[derive(Debug, thiserror::Error)]
+enum FetchError {
+    #[error("only http and https can be fetched, and with no password in the URL")]
+    UnsupportedUrl,
+    #[error(transparent)]
+    Request(#[from] RequestError),
+    #[error(transparent)]
+    Redirect(RedirectError),
 }
 
-impl Web {
-    async fn fetch(&self, caller: &Caller, mut url: Url, is_raw: bool) -> Result<Output, Failure> {
-        let outlet = caller
-            .sandbox
-            .as_ref()
-            .map(|id| self.sandboxes.get(id))
-            .transpose()?
-            .map(|sandbox| sandbox.outlet());
-        for _ in 0..=MAX_REDIRECTS {
-            if !["http", "https"].contains(&url.scheme())
-                || !url.username().is_empty()
-                || url.password().is_some()
-            {
-                return Err(
-                    "only http and https can be fetched, and with no password in the URL".into(),
-                );
-            }
-            let request = http::Request::get(&url[..url::Position::AfterQuery])
-                .header(
-                    "user-agent",
-                    concat!(
-                        "Mozilla/5.0 (compatible; dormouse/",
-                        env!("CARGO_PKG_VERSION"),
-                        ")"
-                    ),
-                )
-                .header("accept", "text/markdown, text/html;q=0.9, */*;q=0.8")
-                .body(Vec::new())?;
-            let (head, body) = match &outlet {
-                Some(outlet) => outlet.clone().request(request).await?.into_parts(),
-                None => self.gateway.open_allowing_http(request).await?.into_parts(),
-            };
-            let header = |name| {
-                head.headers
-                    .get(name)
-                    .map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned())
-            };
-            if let Some(next) = header("location").filter(|_| head.status.is_redirection()) {
-                url = url.join(&next)?;
-                continue;
-            }
-            let (bytes, kind) = (
-                read_body(body, MAX_PAGE).await?,
-                header("content-type").unwrap_or_default().to_lowercase(),
-            );
-            let mut about =
-                json!({"url": url.as_str(), "status": head.status.as_u16(), "content_type": kind});
-            let is_text = kind.starts_with("text/")
-                || ["json", "xml", "javascript"]
-                    .iter()
-                    .any(|word| kind.contains(word));
-            if head.status.is_success()
-                && !is_text
-                && (!kind.is_empty() || str::from_utf8(&bytes).is_err())
-            {
-                let (text, file) = (
-                    format!("It is {kind}, of {} bytes.", bytes.len()),
-                    File::new(url.path(), bytes),
-                );
-                return Ok(Output {
-                    files: vec![file],
-                    ..Output::new(text, about)
-                });
-            }
-            let (base, is_html) = (url.clone(), kind.contains("html") && !is_raw);
-            let read = move || {
-                if is_html {
-                    markdown::of_html(&decode(&bytes, &kind), Some(&base))
-                } else {
-                    decode(&bytes, &kind)
-                }
-            };
-            let text = tokio::task::spawn_blocking(read).await?;
-            if !head.status.is_success() {
-                return Err(format!(
-                    "{url} answered {}: {}",
-                    head.status,
-                    clip(text.trim(), 1000)
-                )
-                .into());
-            }
-            about["markdown"] = text.clone().into();
-            return Ok(Output::new(text, about));
+impl From<RedirectError> for FetchError {
+    fn from(error: RedirectError) -> Self {
+        match error {
+            // No request can even be built for a URL such as `file:///etc/passwd`.
+            RedirectError::BadRequest(_) => Self::UnsupportedUrl,
+            other => Self::Redirect(other),
         }
-        Err(format!("it redirects over {MAX_REDIRECTS} times").into())
     }
+}
+
+/// The reply at the end of all redirects.
+struct Page {
+    url: Url,
+    status: StatusCode,
+    /// The `Content-Type` header in lower case, or empty.
+    content_type: String,
+    bytes: Vec<u8>,
 }
 
 #[async_trait]
@@ -141,43 +73,175 @@ impl Namespace for Web {
         "web"
     }
 
-    fn tools(&self, _: &Caller) -> Vec<Tool> {
+    fn tools(&self, _caller: &Caller) -> Vec<Tool> {
         let fetch = Tool::new(
             "fetch",
             Effect::Read,
             "Fetch a page as Markdown. What is not text is saved as a file. No script is run.",
-        );
-        vec![
-            fetch
-                .needs(
-                    "url",
-                    "string",
-                    "It must be one that your sandbox may reach",
-                )
-                .may("raw", "boolean", "Leave HTML as it is"),
-        ]
+        )
+        .needs(
+            "url",
+            "string",
+            "It must be one that your sandbox may reach",
+        )
+        .may("raw", "boolean", "Leave HTML as it is");
+        vec![fetch]
     }
 
     async fn call(
         &self,
         caller: &Caller,
-        _: &str,
-        _: &str,
+        _id: &CallId,
+        _action: &str,
         input: &Input,
     ) -> Result<Output, Failure> {
-        let given = input.text("url").trim();
-        let url = if given.contains("://") {
-            given.parse()
-        } else {
-            format!("https://{given}").parse()
-        };
-        let fetching = self.fetch(
-            caller,
-            url.map_err(|error| format!("that is no URL: {error}"))?,
-            input.flag("raw"),
-        );
-        tokio::time::timeout(PATIENCE, fetching)
-            .await
-            .map_err(|_| format!("it took over {} s", PATIENCE.as_secs()))?
+        match tokio::time::timeout(TIMEOUT, self.fetch(caller, input)).await {
+            Ok(result) => result,
+            Err(_) => Err(format!("it took over {} s", TIMEOUT.as_secs()).into()),
+        }
     }
+}
+
+impl Web {
+    async fn fetch(&self, caller: &Caller, input: &Input) -> Result<Output, Failure> {
+        let parsed = parse_url(input.text("url"));
+        let first_url = parsed.map_err(|error| format!("that is no URL: {error}"))?;
+        let page = self.download(caller, first_url).await?;
+
+        let url = page.url.clone();
+        let status = page.status;
+        let mut value = json!({
+            "url": url.as_str(),
+            "status": status.as_u16(),
+            "content_type": page.content_type,
+        });
+
+        if status.is_success() && !page.is_text() {
+            let size = page.bytes.len();
+            let text = format!("It is {}, of {size} bytes.", page.content_type);
+            let mut output = Output::new(text, value);
+            output.files.push(File::new(url.path(), page.bytes));
+            return Ok(output);
+        }
+
+        let is_raw = input.flag("raw");
+        let render = move || if is_raw { page.text() } else { page.markdown() };
+        let text = tokio::task::spawn_blocking(render).await?;
+        if !status.is_success() {
+            let excerpt = clip(text.trim(), 1000);
+            return Err(format!("{url} answered {status}: {excerpt}").into());
+        }
+        value["markdown"] = json!(text);
+        Ok(Output::new(text, value))
+    }
+
+    async fn download(&self, caller: &Caller, url: Url) -> Result<Page, Failure> {
+        let outlet = match &caller.sandbox {
+            Some(id) => Some(self.sandboxes.get(id)?.outlet()),
+            None => None,
+        };
+        let mut headers = HeaderMap::new();
+        headers.insert(USER_AGENT, HeaderValue::from_static(OUR_USER_AGENT));
+        headers.insert(ACCEPT, HeaderValue::from_static(ACCEPTED_TYPES));
+
+        let send_hop = |request| send(self.gateway.clone(), outlet.clone(), request);
+        let followed = follow_redirects(url, headers, MAX_REDIRECTS, send_hop).await?;
+
+        let (head, body) = followed.reply.into_parts();
+        let content_type = match head.headers.get(CONTENT_TYPE) {
+            Some(value) => String::from_utf8_lossy(value.as_bytes()).to_lowercase(),
+            None => String::new(),
+        };
+        let bytes = read_body(body, MAX_PAGE_BYTES).await?;
+        Ok(Page {
+            url: followed.url,
+            status: head.status,
+            content_type,
+            bytes,
+        })
+    }
+}
+
+/// A URL without a scheme is taken to be `https`.
+fn parse_url(text: &str) -> Result<Url, url::ParseError> {
+    let text = text.trim();
+    if text.contains("://") {
+        Url::parse(text)
+    } else {
+        Url::parse(&format!("https://{text}"))
+    }
+}
+
+/// Sends one request through a sandbox's outlet, or as the server's own if there is none.
+async fn send(
+    gateway: Arc<Gateway>,
+    outlet: Option<Arc<Outlet>>,
+    request: Request<Vec<u8>>,
+) -> Result<Response<Incoming>, FetchError> {
+    if !is_fetchable(request.uri()) {
+        return Err(FetchError::UnsupportedUrl);
+    }
+    let reply = match outlet {
+        Some(outlet) => outlet.request(request).await?,
+        None => gateway.open_allowing_http(request).await?,
+    };
+    Ok(reply)
+}
+
+fn is_fetchable(uri: &Uri) -> bool {
+    let is_http = matches!(uri.scheme_str(), Some("http" | "https"));
+    let has_credentials = uri
+        .authority()
+        .is_some_and(|authority| authority.as_str().contains('@'));
+    is_http && !has_credentials
+}
+
+impl Page {
+    fn is_text(&self) -> bool {
+        let kind = &self.content_type;
+        if kind.is_empty() {
+            return str::from_utf8(&self.bytes).is_ok();
+        }
+        let names_text = ["json", "xml", "javascript"]
+            .iter()
+            .any(|word| kind.contains(word));
+        kind.starts_with("text/") || names_text
+    }
+
+    fn is_html(&self) -> bool {
+        self.content_type.contains("html")
+    }
+
+    /// The page's text, converted to Markdown if it is HTML.
+    fn markdown(&self) -> String {
+        let text = self.text();
+        if self.is_html() {
+            return markdown::of_html(&text, Some(&self.url));
+        }
+        text
+    }
+
+    fn text(&self) -> String {
+        let encoding = self.declared_encoding().unwrap_or(UTF_8);
+        let (text, _encoding, _had_errors) = encoding.decode(&self.bytes);
+        text.into_owned()
+    }
+
+    /// The encoding that the header names, or else the one that HTML names near its start.
+    fn declared_encoding(&self) -> Option<&'static Encoding> {
+        let in_header = charset_in(&self.content_type);
+        if in_header.is_some() || !self.is_html() {
+            return in_header;
+        }
+        let start = &self.bytes[..self.bytes.len().min(CHARSET_SCAN_BYTES)];
+        charset_in(&String::from_utf8_lossy(start))
+    }
+}
+
+fn charset_in(text: &str) -> Option<&'static Encoding> {
+    let text = text.to_lowercase();
+    let (_, rest) = text.split_once("charset=")?;
+    let unquoted = rest.trim_start_matches(['"', '\'']);
+    let label = unquoted.split(['"', '\'', ';', ' ', '>', '/']).next()?;
+    Encoding::for_label(label.as_bytes())
 }

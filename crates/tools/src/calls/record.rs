@@ -1,201 +1,205 @@
-//! A call as it is stored, and as it is put to a person. Pure.
+//! A call as it is stored, and the part of it that the audit log keeps. No I/O.
 
-use dormouse_api::approval::{Choice, Question};
-use dormouse_base::{ApprovalId, now};
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use dormouse_base::{ApprovalId, CallId, clip, now};
 use dormouse_store::CallRow;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{Caller, Input, Output, clip};
+use crate::connections::Target;
+use crate::standing::Listed;
+use crate::tool::{Caller, Input, Output};
 
-/// Of arguments that nobody was asked about, and of a result, in the audit log.
-const MAX_AUDITED: usize = 4096;
-pub const ALWAYS: &str = "always";
-pub const ONCE: &str = "once";
+/// The most bytes that the audit log keeps of arguments that nobody was asked to approve.
+const MAX_AUDITED_ARGUMENTS: usize = 4 * 1024;
+/// A larger output is not stored at all.
+const MAX_AUDITED_OUTPUT: usize = 16 * 1024;
+const MAX_ERROR: usize = 8 * 1024;
 
+/// A call of a tool.
 pub type Call = CallRow<Record>;
 
-/// A stored format: add fields with defaults, and change none.
+/// The part of a call that is stored as JSON. Add fields with defaults, and change none.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Record {
     pub caller: Caller,
+    /// The tool, as `NAMESPACE.ACTION`.
     pub path: String,
     /// The identity of the connection that the call was admitted for, unless its tool is built in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub connection: Option<String>,
     pub input: Input,
+    /// The question that must be answered before the call is made, if there is one.
     pub approval: Option<ApprovalId>,
     pub output: Option<Output>,
     pub error: Option<String>,
-    /// Roughly, in bytes of RAM.
+    /// Roughly how many bytes of RAM the call takes once it has ended.
     #[serde(skip)]
     pub(crate) size: usize,
 }
 
+impl Record {
+    pub(crate) fn namespace(&self) -> &str {
+        match self.path.split_once('.') {
+            Some((namespace, _action)) => namespace,
+            None => &self.path,
+        }
+    }
+}
+
+/// Where a call stands. Every status but `Asking` and `Running` is final.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
+    /// The call waits for the user's approval.
     Asking,
     Running,
     Done,
+    /// The call was not carried out, or its tool has reported an error.
     Failed,
+    /// The call may or may not have been carried out.
     Unknown,
+    /// The arguments do not fit the tool's schema.
     Invalid,
+    /// The rules forbid the call.
     Denied,
+    /// The user has refused the call, or has not answered.
     Rejected,
-}
-
-impl Record {
-    pub(crate) fn namespace(&self) -> &str {
-        self.path
-            .split_once('.')
-            .map_or(self.path.as_str(), |(namespace, _action)| namespace)
-    }
 }
 
 impl Status {
     pub fn of(call: &Call) -> Self {
-        serde_json::from_value(call.status.clone().into()).unwrap_or(Self::Unknown)
+        serde_json::from_value(Value::String(call.status.clone())).unwrap_or(Self::Unknown)
     }
 
-    pub(crate) fn set(self, call: &mut Call, error: Option<String>) {
-        call.status = serde_json::json!(self).as_str().unwrap_or_default().into();
-        call.spec.error = error.map(|error| clip(&error, 2 * MAX_AUDITED));
-        call.ended_at = (!matches!(self, Self::Asking | Self::Running)).then(now);
+    fn is_final(self) -> bool {
+        !matches!(self, Self::Asking | Self::Running)
     }
 }
 
-/// Every line of a value is marked, so that none can pass for another argument.
-pub fn question(call: &Call) -> Question {
-    let Record {
-        caller,
-        path,
-        input,
-        ..
-    } = &call.spec;
-    let argument = |(name, value): (&String, &Value)| {
-        let (name, text) = (
-            name.escape_debug(),
-            match value {
-                Value::String(text) => text.clone(),
-                Value::Array(all) if all.iter().all(Value::is_string) => value.to_string(),
-                _ => format!("{value:#}"),
-            },
-        );
-        match text.contains(['\n', '\r']) {
-            true => {
-                format!(
-                    "{name}:\n{}",
-                    text.split(['\n', '\r'])
-                        .map(|line| format!("  | {line}\n"))
-                        .collect::<String>()
-                )
-            }
-            false => format!("{name}: {text}\n"),
+/// Ends a call without an output.
+pub struct CallError {
+    pub status: Status,
+    pub reason: String,
+}
+
+impl CallError {
+    pub fn new(status: Status, reason: impl Into<String>) -> Self {
+        Self {
+            status,
+            reason: reason.into(),
         }
-    };
-    let file = |(path, data): (&String, &String)| {
-        format!(
-            "(the file {path:?} has {} bytes)\n",
-            data.trim_end_matches('=').len() * 3 / 4
-        )
-    };
-    let detail: String = input
-        .arguments
-        .as_object()
-        .into_iter()
-        .flatten()
-        .map(argument)
-        .chain(input.files.iter().map(file))
-        .collect();
-    let options = [
-        (ONCE, "Allow once", "allow_once"),
-        (ALWAYS, "Always allow", "allow_always"),
-        ("no", "Reject", "reject_once"),
-    ];
-    // An end user's answer must not change the builder's agent.
-    let options = options
-        .into_iter()
-        .filter(|(id, ..)| *id != ALWAYS || caller.end_user.is_none());
-    Question {
-        title: format!("Let the agent call {}?", path.replacen('.', " ", 1)),
-        detail: Some(detail.trim_end().to_owned()).filter(|detail| !detail.is_empty()),
-        options: options
-            .map(|(id, name, kind)| Choice {
-                id: id.into(),
-                name: name.into(),
-                kind: kind.into(),
-            })
-            .collect(),
-        rule: None,
-        image: None,
+    }
+
+    pub fn failed(reason: impl Display) -> Self {
+        Self::new(Status::Failed, reason.to_string())
+    }
+
+    pub fn not_recorded(cause: impl Display) -> Self {
+        Self::failed(format!(
+            "it was not made, since it cannot be recorded: {cause}"
+        ))
     }
 }
 
-/// What of an ended call is stored. What a tool has only read is not.
-pub fn audited(call: &Call, keeps_output: bool) -> Call {
-    let Record {
-        caller,
-        path,
-        connection,
-        input,
-        approval,
-        output,
-        error,
-        ..
-    } = &call.spec;
-    let text = input.arguments.to_string();
-    let arguments = if approval.is_none() && text.len() > MAX_AUDITED {
-        clip(&text, MAX_AUDITED).into()
-    } else {
-        input.arguments.clone()
-    };
+/// A call that has no status yet.
+pub fn new_call(id: CallId, caller: &Caller, tool: &Listed, input: Input) -> Call {
     let spec = Record {
         caller: caller.clone(),
-        path: path.clone(),
-        connection: connection.clone(),
-        input: Input {
-            arguments,
-            files: Default::default(),
-        },
-        approval: approval.clone(),
-        output: output
-            .as_ref()
-            .filter(|output| keeps_output && output.size() <= 4 * MAX_AUDITED)
-            .cloned(),
-        error: error.clone(),
-        size: if approval.is_some() {
-            text.len()
-        } else {
-            MAX_AUDITED
-        },
+        path: tool.path(),
+        connection: tool.tool.connection.clone(),
+        input,
+        approval: None,
+        output: None,
+        error: None,
+        size: 0,
     };
-    let Call {
-        id,
-        owner,
-        end_user,
-        sandbox,
-        status,
-        created_at,
-        ended_at,
-        ..
-    } = call;
-    let (id, owner, end_user, sandbox, status) = (
-        id.clone(),
-        owner.clone(),
-        end_user.clone(),
-        sandbox.clone(),
-        status.clone(),
-    );
     Call {
         id,
-        owner,
-        end_user,
-        sandbox,
-        status,
+        owner: caller.owner.clone(),
+        end_user: caller.end_user.clone(),
+        sandbox: caller.stored_sandbox(),
+        status: String::new(),
         spec,
-        created_at: *created_at,
-        ended_at: *ended_at,
+        created_at: now(),
+        ended_at: None,
+        is_settled: false,
+    }
+}
+
+pub fn set_status(call: &mut Call, status: Status) {
+    call.status = json!(status).as_str().unwrap_or_default().to_owned();
+    call.spec.error = None;
+    call.ended_at = status.is_final().then(now);
+}
+
+pub fn set_error(call: &mut Call, error: CallError) {
+    set_status(call, error.status);
+    call.spec.error = Some(clip(&error.reason, MAX_ERROR));
+}
+
+/// The connection that a call was admitted for, unless its tool is built in.
+pub fn target_of(call: &Call) -> Option<Target<'_>> {
+    let identity = call.spec.connection.as_deref()?;
+    Some(Target {
+        owner: &call.owner,
+        name: call.spec.namespace(),
+        identity,
+    })
+}
+
+/// A copy of a call without its files and output. Long arguments are cut short, unless someone was
+/// asked to approve them.
+pub fn for_audit(call: &Call) -> Call {
+    let record = &call.spec;
+    let was_asked = record.approval.is_some();
+    let arguments_text = record.input.arguments.to_string();
+    let arguments = if was_asked || arguments_text.len() <= MAX_AUDITED_ARGUMENTS {
+        record.input.arguments.clone()
+    } else {
+        Value::String(clip(&arguments_text, MAX_AUDITED_ARGUMENTS))
+    };
+    let size = if was_asked {
+        arguments_text.len()
+    } else {
+        MAX_AUDITED_ARGUMENTS
+    };
+
+    let spec = Record {
+        caller: record.caller.clone(),
+        path: record.path.clone(),
+        connection: record.connection.clone(),
+        input: Input {
+            arguments,
+            files: BTreeMap::new(),
+        },
+        approval: record.approval.clone(),
+        output: None,
+        error: record.error.clone(),
+        size,
+    };
+    Call {
+        id: call.id.clone(),
+        owner: call.owner.clone(),
+        end_user: call.end_user.clone(),
+        sandbox: call.sandbox.clone(),
+        status: call.status.clone(),
+        spec,
+        created_at: call.created_at,
+        ended_at: call.ended_at,
         is_settled: call.is_settled,
     }
+}
+
+/// The copy that [`for_audit`] makes, with the call's output if that is small.
+pub fn for_audit_with_output(call: &Call) -> Call {
+    let mut audited = for_audit(call);
+    if let Some(output) = &call.spec.output
+        && output.size() <= MAX_AUDITED_OUTPUT
+    {
+        audited.spec.output = Some(output.clone());
+    }
+    audited
 }

@@ -1,257 +1,117 @@
-//! The `tools` command, which runs here and not in the guest: its words in, and what it prints out.
+//! The `tools` command, which runs on the host and not in the guest: words in, and what it prints
+//! out. A call through the API joins it at [`Tools::execute`].
+
+mod options;
+mod shown;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use dormouse_api::units::timestamp;
+use dormouse_base::{CallId, clip};
 use dormouse_store::CallFilter;
 use serde_json::{Value, json};
 
-use crate::tool::ASYNC;
-use crate::words::{Options, STDIN};
-use crate::{
-    Call, Caller, Effect, Error, Input, Listed, Output, Request, Status, Tool, Tools, help, schema,
-};
+use self::options::{Options, STDIN};
+pub use self::shown::{Format, Printed, Shown};
+use crate::calls::Call;
+use crate::error::Error;
+use crate::standing::Listed;
+use crate::tool::{ASYNC, Caller, Input, Output};
+use crate::{Tools, help, schema};
 
-const USUAL_WAIT: u64 = 60;
-const USUAL_LONG_WAIT: u64 = 100;
-const MAX_WAIT: u64 = 3600;
-/// Of text. What a program reads as JSON is never cut.
-const MAX_PRINTED: usize = 24 * 1024;
+/// How long a new call is waited for, unless the caller says otherwise.
+const DEFAULT_WAIT_SECONDS: u64 = 60;
+/// How long `tools async wait` waits, unless the caller says otherwise.
+const DEFAULT_ASYNC_WAIT_SECONDS: u64 = 100;
+const MAX_WAIT_SECONDS: u64 = 3600;
 const MAX_WORDS: usize = 1000;
+const MAX_LISTED_CALLS: u32 = 50;
 
-/// What came of a request: a call, or only something to print.
-#[derive(Default)]
-pub struct Shown {
-    pub call: Option<Arc<Call>>,
-    pub result: Value,
-    pub printed: Printed,
-    /// The caller's files that it is to send with the same request. `-` is stdin.
-    pub needs: Vec<String>,
+/// A request to call a tool.
+pub struct Request {
+    /// An idempotency key. A request that repeats one makes no new call, and follows the first.
+    pub key: Option<String>,
+    pub input: Input,
+    /// How many seconds to wait for the call's end before answering with its handle.
+    pub wait: Option<u64>,
 }
 
-#[derive(Default)]
-pub struct Printed {
-    pub stdout: String,
-    pub stderr: String,
-    pub exit_code: i32,
-    /// By where the caller is to keep them.
-    pub files: Vec<(String, Vec<u8>)>,
+/// The words of `tools [--json] [help] [NAMESPACE [ACTION]] [OPTION]...`.
+struct CommandLine<'a> {
+    starts_with_json: bool,
+    wants_help: bool,
+    namespace: Option<&'a str>,
+    action: Option<&'a str>,
+    /// The words after the tool's name.
+    rest: &'a [String],
 }
 
-pub fn async_tools() -> Vec<Tool> {
-    vec![
-        Tool::new(
-            "list",
-            Effect::Read,
-            "List your latest calls, with their handles and how they stand.",
-        ),
-        Tool::new(
-            "wait",
-            Effect::Read,
-            "Wait for a call that has given you a handle, and print its result.",
-        )
-        .needs("handle", "string", "As the call printed it")
-        .may(
-            "timeout",
-            "integer",
-            "In seconds: 100 unless you say, and 3600 at most",
-        ),
-    ]
-}
+impl<'a> CommandLine<'a> {
+    fn parse(mut words: &'a [String]) -> Self {
+        let is_name = |word: &str| !word.starts_with('-');
 
-fn seconds(count: u64) -> Duration {
-    Duration::from_secs(count.min(MAX_WAIT))
-}
-
-impl Shown {
-    fn of_output(id: &str, output: &Output, json: bool) -> Self {
-        let (mut printed, mut result) = (Printed::default(), output.value.clone());
-        for (place, file) in output.files.iter().enumerate() {
-            let is_twice = output.files[..place]
-                .iter()
-                .any(|other| other.name == file.name);
-            let name = if is_twice {
-                format!("{place}-{}", file.name)
-            } else {
-                file.name.clone()
-            };
-            printed
-                .files
-                .push((format!("/tmp/tools-{id}/{name}"), file.content.clone()));
-        }
-        let paths: Vec<_> = printed.files.iter().map(|(path, _)| path.clone()).collect();
-        if let Some(result) = result.as_object_mut().filter(|_| !paths.is_empty()) {
-            result.insert("files".into(), json!(paths));
-        }
-        let mut lines = vec![if json {
-            result.to_string()
-        } else {
-            output.text.trim_end().into()
-        }];
-        if !json && output.text.len() > MAX_PRINTED {
-            let (path, size) = (format!("/tmp/tools-{id}.txt"), output.text.len());
-            lines[0].truncate(output.text.floor_char_boundary(MAX_PRINTED));
-            lines.push(format!(
-                "[The output is cut here. All {size} bytes of it are in {path}]"
-            ));
-            printed.files.push((path, output.text.clone().into()));
-        }
-        lines.extend(
-            paths
-                .iter()
-                .filter(|_| !json)
-                .map(|path| format!("Saved {path}")),
-        );
-        printed.stdout = lines
-            .iter()
-            .filter(|line| !line.is_empty())
-            .map(|line| format!("{line}\n"))
-            .collect();
-        Self {
-            result,
-            printed,
-            ..Self::default()
-        }
-    }
-
-    fn of_call(call: Arc<Call>, json: bool) -> Self {
-        let (id, error) = (&call.id, call.spec.error.as_deref().unwrap_or_default());
-        let goes_on = |how: &str| {
-            let told = if call.spec.caller.chat.is_some() {
-                ", or end your turn: you get a message when it has ended"
-            } else {
-                ""
-            };
-            let text = format!(
-                "Call {id} {how}. Do not make it again. Run `tools async wait {id}`{told}."
-            );
-            (
-                Self::of_output(
-                    id,
-                    &Output::new(text, json!({"handle": id, "status": call.status})),
-                    json,
-                ),
-                75,
-            )
-        };
-        let says = |text: String| Self {
-            printed: Printed {
-                stderr: format!("error: {text}\n"),
-                ..Printed::default()
+        let starts_with_json = take_word(&mut words, |word| word == "--json").is_some();
+        let wants_help = take_word(&mut words, |word| word == "help").is_some();
+        let (namespace, action) = match take_word(&mut words, is_name) {
+            Some(first) => match first.split_once(['.', ' ', '/']) {
+                Some((namespace, action)) => (Some(namespace), Some(action)),
+                None => (Some(first), take_word(&mut words, is_name)),
             },
-            ..Self::default()
+            None => (None, None),
         };
-        let lost = Output::new(
-            "The call was made, and its result is no longer kept.",
-            Value::Null,
-        );
-        let (mut shown, exit_code) = match Status::of(&call) {
-            Status::Asking => goes_on("waits for the user's approval"),
-            Status::Running => goes_on("is still running"),
-            Status::Done => (
-                Self::of_output(id, call.spec.output.as_ref().unwrap_or(&lost), json),
-                0,
-            ),
-            Status::Failed => (says(error.into()), 1),
-            Status::Invalid => (says(error.into()), 2),
-            Status::Unknown => (
-                says(format!(
-                    "the outcome is unknown: {error}. It may have been carried out; check before you repeat it"
-                )),
-                70,
-            ),
-            Status::Denied | Status::Rejected => (says(error.into()), 77),
-        };
-        (shown.printed.exit_code, shown.call) = (exit_code, Some(call));
-        shown
+        Self {
+            starts_with_json,
+            wants_help,
+            namespace,
+            action,
+            rest: words,
+        }
     }
+
+    /// Help is printed even if the options cannot be parsed, so any `--json` among them counts.
+    fn help_format(&self) -> Format {
+        if self.starts_with_json || self.rest.iter().any(|word| word == "--json") {
+            Format::Json
+        } else {
+            Format::Text
+        }
+    }
+}
+
+/// Removes and returns the first of `words`, if it is wanted.
+fn take_word<'a>(words: &mut &'a [String], is_wanted: impl Fn(&str) -> bool) -> Option<&'a str> {
+    let (first, rest) = words.split_first()?;
+    if !is_wanted(first) {
+        return None;
+    }
+    *words = rest;
+    Some(first.as_str())
 }
 
 impl Tools {
-    /// Makes a call, unless it is of `async`, which only looks at others.
-    pub async fn execute(
-        self: &Arc<Self>,
-        caller: &Caller,
-        tool: Listed,
-        request: Request,
-        json: bool,
-    ) -> Result<Shown, Error> {
-        let Input { arguments, files } = &request.input;
-        if tool.namespace != ASYNC {
-            let mut needs = schema::paths(&tool.tool.schema, &request.input);
-            needs.retain(|path| !files.contains_key(path) && tool.refusal().is_none());
-            if !needs.is_empty() {
-                return Ok(Shown {
-                    needs,
-                    ..Shown::default()
-                });
-            }
-            let wait = seconds(request.wait.unwrap_or(USUAL_WAIT));
-            let (path, id) = (tool.path(), self.start(caller, tool, request)?);
-            let call = self.follow(caller, &id, wait).await?;
-            let reused = || Error::Invalid("that key has been used for another tool".into());
-            return (call.spec.path == path)
-                .then(|| Shown::of_call(call, json))
-                .ok_or_else(reused);
-        }
-        if let Some(complaint) = schema::complaint(&tool.tool.schema, arguments) {
-            return Err(Error::Invalid(tool.with_example(&complaint)));
-        }
-        if let Some(id) = request.input.maybe("handle") {
-            let wait = seconds(
-                request
-                    .input
-                    .number("timeout")
-                    .or(request.wait)
-                    .unwrap_or(USUAL_LONG_WAIT),
-            );
-            return Ok(Shown::of_call(self.follow(caller, id, wait).await?, json));
-        }
-        let filter = CallFilter {
-            sandbox: Some(caller.sandbox.as_deref().unwrap_or_default()),
-            end_user: caller.end_user.as_deref(),
-            before: None,
-        };
-        let describe = |call: Call| json!({"handle": call.id, "path": call.spec.path, "status": call.status, "started_at": dormouse_api::units::timestamp(call.created_at)});
-        let calls = self
-            .calls(&caller.owner, filter, 50)
-            .await?
-            .into_iter()
-            .map(describe)
-            .collect();
-        Ok(Shown::of_output(
-            "list",
-            &Output::list(calls, "You have made no call."),
-            json,
-        ))
-    }
-
-    /// What is wrong with the words is printed, as a command would.
+    /// Runs the `tools` command. A mistake in its words is printed, and is no error here.
+    ///
+    /// `key` is as in [`Request`], and `files` as in [`Input`].
     pub async fn command(
-        self: &Arc<Self>,
+        &self,
         caller: &Caller,
         words: &[String],
         key: Option<String>,
         files: BTreeMap<String, String>,
     ) -> Result<Shown, Error> {
-        match self.run(caller, words, key, files).await {
-            Err(Error::Invalid(why) | Error::Missing(why)) => Ok(Shown {
-                printed: Printed {
-                    stderr: format!("error: {why}\n"),
-                    exit_code: 2,
-                    ..Printed::default()
-                },
-                ..Shown::default()
-            }),
+        match self.run_command(caller, words, key, files).await {
+            Err(Error::Invalid(mistake) | Error::Missing(mistake)) => {
+                Ok(Shown::usage_error(&mistake))
+            }
             other => other,
         }
     }
 
-    async fn run(
-        self: &Arc<Self>,
+    async fn run_command(
+        &self,
         caller: &Caller,
         words: &[String],
         key: Option<String>,
@@ -262,99 +122,158 @@ impl Tools {
                 "a command may have {MAX_WORDS} words"
             )));
         }
-        let (json, words) = words
-            .split_first()
-            .filter(|(first, _)| *first == "--json")
-            .map_or((false, words), |(_, rest)| (true, rest));
-        let (wants_help, words) = words
-            .split_first()
-            .filter(|(first, _)| *first == "help")
-            .map_or((false, words), |(_, rest)| (true, rest));
-        let is_name = |word: &&String| !word.starts_with('-');
-        let (path, rest): (Vec<&str>, _) = match words
-            .first()
-            .filter(is_name)
-            .and_then(|first| first.split_once(['.', ' ', '/']))
-        {
-            Some((namespace, action)) => (vec![namespace, action], &words[1..]),
-            None => {
-                let path: Vec<_> = words
-                    .iter()
-                    .take(2)
-                    .take_while(is_name)
-                    .map(String::as_str)
-                    .collect();
-                (path.clone(), &words[path.len()..])
-            }
-        };
-        let in_json = json || rest.iter().any(|word| word == "--json");
-        let [namespace, action] = path[..] else {
-            let all = self.list(caller, path.first().copied()).await?;
-            let text = help::overview(&all, caller.role, path.is_empty());
-            if !wants_help
-                && let Some(stray) = rest
-                    .iter()
-                    .find(|word| !["--help", "-h", "--json"].contains(&word.as_str()))
-            {
-                return Err(Error::Invalid(format!(
-                    "a namespace and an action come before `{}`\n{text}",
-                    crate::clip(stray, 80)
-                )));
-            }
-            return Ok(Shown::of_output(
-                "help",
-                &Output::new(text, all.iter().map(help::as_json).collect()),
-                in_json,
-            ));
+        let line = CommandLine::parse(words);
+        let (Some(namespace), Some(action)) = (line.namespace, line.action) else {
+            return self.show_overview(caller, &line).await;
         };
         let tool = self.find(caller, namespace, action).await?;
-        let stdin = files
-            .get(STDIN)
-            .and_then(|data| String::from_utf8(BASE64_STANDARD.decode(data).ok()?).ok());
-        let options = Options::read(&tool.tool.schema, rest, stdin.as_deref());
-        if wants_help || options.as_ref().is_ok_and(|options| options.help) {
-            return Ok(Shown::of_output(
-                "help",
-                &Output::new(help::detail(&tool), help::as_json(&tool)),
-                in_json,
-            ));
+
+        let stdin = stdin_text(&files);
+        let parsed = Options::parse(&tool.tool.schema, line.rest, stdin.as_deref());
+        if line.wants_help || parsed.as_ref().is_ok_and(|options| options.help) {
+            let output = Output::new(help::detail(&tool), help::as_json(&tool));
+            return Ok(Shown::of_output("help", &output, line.help_format()));
         }
-        let options = options.map_err(|why| Error::Invalid(tool.with_example(&why)))?;
+        let options = parsed.map_err(|error| Error::Invalid(help::with_example(&tool, &error)))?;
+
         let input = Input {
-            arguments: options.arguments.into(),
+            arguments: Value::Object(options.arguments),
             files,
         };
-        match options.needs_stdin {
-            true if input.files.contains_key(STDIN) => {
-                Err(Error::Invalid("stdin must be UTF-8 text".into()))
-            }
-            true => Ok(Shown {
-                needs: [schema::paths(&tool.tool.schema, &input), vec![STDIN.into()]].concat(),
-                ..Shown::default()
-            }),
-            false => {
-                self.execute(
-                    caller,
-                    tool,
-                    Request {
-                        key,
-                        input,
-                        wait: options.wait,
-                    },
-                    json || options.json,
-                )
-                .await
+        if options.needs_stdin {
+            return ask_for_stdin(&tool, &input);
+        }
+        let format = if line.starts_with_json || options.json {
+            Format::Json
+        } else {
+            Format::Text
+        };
+        let request = Request {
+            key,
+            input,
+            wait: options.wait,
+        };
+        self.execute(caller, tool, request, format).await
+    }
+
+    /// Answers a command that names no action with a list of tools.
+    async fn show_overview(&self, caller: &Caller, line: &CommandLine<'_>) -> Result<Shown, Error> {
+        let tools = self.list(caller, line.namespace).await?;
+        let text = match line.namespace {
+            Some(_) => help::namespace_overview(&tools, caller.role),
+            None => help::overview(&tools, caller.role),
+        };
+
+        let is_stray = |word: &&String| !matches!(word.as_str(), "--help" | "-h" | "--json");
+        if !line.wants_help
+            && let Some(stray) = line.rest.iter().find(is_stray)
+        {
+            return Err(Error::Invalid(format!(
+                "a namespace and an action come before `{}`\n{text}",
+                clip(stray, 80)
+            )));
+        }
+
+        let output = Output::new(text, tools.iter().map(help::as_json).collect());
+        Ok(Shown::of_output("help", &output, line.help_format()))
+    }
+
+    /// Calls a tool, and waits for its end for as long as the request says.
+    pub async fn execute(
+        &self,
+        caller: &Caller,
+        tool: Listed,
+        mut request: Request,
+        format: Format,
+    ) -> Result<Shown, Error> {
+        // Approvals and the audit log show the arguments in the order of their keys.
+        request.input.arguments.sort_all_objects();
+        if tool.namespace == ASYNC {
+            return self.execute_async(caller, &tool, &request, format).await;
+        }
+
+        // A call that will be denied needs no files.
+        if tool.refusal().is_none() {
+            let mut missing = schema::file_paths(&tool.tool.schema, &request.input);
+            missing.retain(|path| !request.input.files.contains_key(path));
+            if !missing.is_empty() {
+                return Ok(Shown::needing(missing));
             }
         }
+
+        let path = tool.path();
+        let wait = capped_wait(request.wait.unwrap_or(DEFAULT_WAIT_SECONDS));
+        let key = request.key.as_deref();
+        let id = self.calls.start(caller, tool, key, request.input)?;
+        let call = self.calls.follow(caller, &id, wait).await?;
+        if call.spec.path != path {
+            return Err(Error::invalid("that key has been used for another tool"));
+        }
+        Ok(Shown::of_call(call, format))
+    }
+
+    /// Carries out `tools async wait` or `list`. These only look at calls, and are not stored.
+    async fn execute_async(
+        &self,
+        caller: &Caller,
+        tool: &Listed,
+        request: &Request,
+        format: Format,
+    ) -> Result<Shown, Error> {
+        let input = &request.input;
+        if let Err(error) = schema::validate(&tool.tool.schema, &input.arguments) {
+            return Err(Error::Invalid(help::with_example(tool, &error)));
+        }
+        let Some(handle) = input.maybe("handle") else {
+            return self.show_latest_calls(caller, format).await;
+        };
+
+        let id = CallId::from(handle);
+        let seconds = input.number("timeout").or(request.wait);
+        let wait = capped_wait(seconds.unwrap_or(DEFAULT_ASYNC_WAIT_SECONDS));
+        let call = self.calls.follow(caller, &id, wait).await?;
+        Ok(Shown::of_call(call, format))
+    }
+
+    async fn show_latest_calls(&self, caller: &Caller, format: Format) -> Result<Shown, Error> {
+        let sandbox = caller.stored_sandbox();
+        let filter = CallFilter {
+            sandbox: Some(&sandbox),
+            end_user: caller.end_user.as_ref(),
+            before: None,
+        };
+        let calls = self.calls(&caller.owner, filter, MAX_LISTED_CALLS).await?;
+        let entries = calls.iter().map(describe_call).collect();
+        let output = Output::list(entries, "You have made no call.");
+        Ok(Shown::of_output("list", &output, format))
     }
 }
 
-impl Listed {
-    pub(crate) fn with_example(&self, complaint: &str) -> String {
-        let (namespace, Tool { action, schema, .. }) = (&self.namespace, &self.tool);
-        format!(
-            "{complaint}\nexample: {}\nmore: tools help {namespace} {action}",
-            schema::example(namespace, action, schema)
-        )
+fn capped_wait(seconds: u64) -> Duration {
+    Duration::from_secs(seconds.min(MAX_WAIT_SECONDS))
+}
+
+/// The caller's stdin, if it has been sent and is text.
+fn stdin_text(files: &BTreeMap<String, String>) -> Option<String> {
+    let bytes = BASE64_STANDARD.decode(files.get(STDIN)?).ok()?;
+    String::from_utf8(bytes).ok()
+}
+
+/// Asks the caller to send the command again with its stdin and its files.
+fn ask_for_stdin(tool: &Listed, input: &Input) -> Result<Shown, Error> {
+    if input.files.contains_key(STDIN) {
+        return Err(Error::invalid("stdin must be UTF-8 text"));
     }
+    let mut needed = schema::file_paths(&tool.tool.schema, input);
+    needed.push(STDIN.to_owned());
+    Ok(Shown::needing(needed))
+}
+
+fn describe_call(call: &Call) -> Value {
+    json!({
+        "handle": call.id,
+        "path": call.spec.path,
+        "status": call.status,
+        "started_at": timestamp(call.created_at),
+    })
 }

@@ -1,96 +1,70 @@
-//! Reaching a connection's server: trying it out, opening its session, and handing it calls.
+//! Hands a call to a connection's server, and redacts the connection's credentials from the answer.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use dormouse_api::tools as api;
+use dormouse_base::UserId;
+use dormouse_redact::Redactor;
 use dormouse_store::Table;
-use tokio_util::sync::CancellationToken;
+use futures_util::future::select_ok;
+use serde_json::json;
 
-use super::keys::{self, Part};
-use super::{Connections, Held, Kind, Spec, Target, describe};
-use crate::mcp::{self, Session, Trouble};
-use crate::reveal::{Reader, Reply};
-use crate::{Error, Failure, Input, Output, mail};
+use super::credentials::Renewal;
+use super::spec::{Kind, Spec};
+use super::{Connections, Target};
+use crate::error::Error;
+use crate::mail;
+use crate::mcp::Session;
+use crate::reply::{ConnectionError, Reader, Reply};
+use crate::tool::{Failure, Input};
+
+/// How long the vault waits for a code to come by mail.
+const MAILED_CODE_TIMEOUT_SECONDS: u64 = 90;
+
+/// A call of one of a connection's tools.
+struct Request<'a> {
+    target: Target<'a>,
+    action: &'a str,
+    input: &'a Input,
+    reader: Reader,
+}
+
+/// What came of sending a request once.
+struct Attempt {
+    result: Result<Reply, ConnectionError>,
+    uses_oauth: bool,
+    redactor: Redactor,
+}
+
+impl Attempt {
+    /// A call that is refused for its session or its token has not been made, so it is safe to
+    /// make once more.
+    fn may_be_repeated(&self) -> bool {
+        match &self.result {
+            Err(ConnectionError::SessionExpired) => true,
+            Err(ConnectionError::Unauthorized { .. }) => self.uses_oauth,
+            _ => false,
+        }
+    }
+
+    fn into_redacted_result(self, name: &str) -> Result<Reply, Failure> {
+        let redactor = self.redactor;
+        match self.result {
+            Ok(mut reply) => {
+                redactor.redact_json(&mut reply.output.value);
+                reply.output.text = redactor.redact(&reply.output.text);
+                Ok(reply)
+            }
+            Err(ConnectionError::Unknown(reason)) => {
+                Err(Failure::Unknown(redactor.redact(&reason)))
+            }
+            Err(error @ ConnectionError::Unauthorized { .. }) => {
+                let reason = format!("{error}; the owner must connect `{name}` again");
+                Err(Failure::Failed(reason))
+            }
+            Err(error) => Err(Failure::Failed(redactor.redact(&error.to_string()))),
+        }
+    }
+}
 
 impl Connections {
-    /// Tries it afresh, and lists its tools again. If its owner must sign in first, `redirect` is where that ends.
-    /// The sign-in's link stops working once `revoked` is cancelled.
-    pub async fn connect(
-        &self,
-        owner: &str,
-        name: &str,
-        redirect: &str,
-        revoked: &CancellationToken,
-    ) -> Result<api::Connection, Error> {
-        let mut held = self.hold(owner, name).await?;
-        let (problem, sign_in) = match held.try_out().await {
-            Ok(()) => (None, None),
-            Err(Trouble::SignIn(challenge)) if held.spec.oauth.is_some() => {
-                match held.begin_sign_in(&challenge, redirect, revoked).await {
-                    Ok(link) => (Some("it waits for you to sign in".into()), Some(link)),
-                    Err(why) => (Some(why), None),
-                }
-            }
-            Err(trouble) => (Some(held.scrub(trouble.text()).await), None),
-        };
-        held.spec.problem = problem;
-        held.save().await?;
-        Ok(api::Connection {
-            sign_in,
-            ..describe(name, &held.spec)
-        })
-    }
-
-    /// Waits for a code from a sender in any of the owner's mail accounts, in a message that has come since `after` and is
-    /// not among `used`. Returns it with that message's number, or `None` if they have no account.
-    pub async fn mailed_code(
-        &self,
-        owner: &str,
-        from: &str,
-        after: i64,
-        used: &[u64],
-    ) -> Result<Option<(String, u64)>, Error> {
-        let mut accounts = self.store.list::<Spec>(Table::Connections, owner).await?;
-        accounts.retain(|row| matches!(row.spec.kind, Kind::Mail(_)));
-        if accounts.is_empty() {
-            return Ok(None);
-        }
-        let arguments = serde_json::json!({"from": from, "timeout": 90, "after": after / 1000, "used": used, "needs_code": true});
-        let input = Input {
-            arguments,
-            ..Input::default()
-        };
-        let identities: Vec<_> = accounts
-            .iter()
-            .map(|account| account.spec.identity())
-            .collect();
-        let mut looks = Vec::new();
-        for (account, identity) in accounts.iter().zip(&identities) {
-            let target = Target {
-                owner,
-                name: &account.name,
-                identity,
-            };
-            looks.push(Box::pin(self.call(target, "code", &input, Reader::Owner)));
-        }
-        match futures_util::future::select_ok(looks).await {
-            Ok((
-                Reply {
-                    output: Output { value, .. },
-                    ..
-                },
-                _,
-            )) => Ok(value["code"]
-                .as_str()
-                .map(Into::into)
-                .zip(value["uid"].as_u64())),
-            Err(Failure::Failed(why) | Failure::Unknown(why)) => {
-                Err(Error::Outside(format!("no code from {from}: {why}")))
-            }
-        }
-    }
-
     pub(crate) async fn call(
         &self,
         target: Target<'_>,
@@ -98,146 +72,136 @@ impl Connections {
         input: &Input,
         reader: Reader,
     ) -> Result<Reply, Failure> {
-        let Target { owner, name, .. } = target;
-        // A call that is refused for its token or its session has not been made, so it is safe to make once more.
-        let mut is_fresh = false;
-        loop {
-            let mut held = self.hold_target(target).await?;
-            let (key, spec) = (held.key(is_fresh).await, held.spec.clone());
-            let patience = Duration::from_secs(spec.timeout_seconds);
-            let made = match (key, &spec.kind) {
-                (Err(trouble), _) => Err(trouble),
-                (Ok(key), Kind::Mail(account)) => {
-                    drop(held);
-                    mail::call(
-                        &account.with(&self.gateway, key.unwrap_or_default(), spec.oauth.is_some()),
-                        action,
-                        input,
-                        reader,
-                        patience,
-                    )
-                    .await
-                }
-                (Ok(key), _) => match held.open(key).await {
-                    Ok(session) => {
-                        drop(held);
-                        let called = session.call(action, &input.arguments, patience).await;
-                        match called {
-                            Ok(output)
-                                if reader == Reader::Agent && spec.relays_mail(name, action) =>
-                            {
-                                Ok(mail::relayed::screened(output, action, &input.arguments).await)
-                            }
-                            called => called.map(Reply::from),
-                        }
-                    }
-                    Err(trouble) => Err(trouble),
-                },
-            };
-            let redactor = self.redactor(owner, &spec).await;
-            let failure = match made {
-                Ok(Reply {
-                    output,
-                    secret_message,
-                }) => {
-                    return Ok(Reply {
-                        output: keys::scrub_output(output, &redactor),
-                        secret_message,
-                    });
-                }
-                Err(Trouble::Stale) if !std::mem::replace(&mut is_fresh, true) => continue,
-                Err(Trouble::SignIn(_))
-                    if spec.oauth.is_some() && !std::mem::replace(&mut is_fresh, true) =>
-                {
-                    continue;
-                }
-                Err(Trouble::Unknown(why)) => Failure::Unknown(redactor.redact(&why)),
-                Err(trouble @ Trouble::SignIn(_)) => Failure::Failed(format!(
-                    "{}; the owner must connect `{name}` again",
-                    trouble.text()
-                )),
-                Err(trouble) => Failure::Failed(redactor.redact(&trouble.text())),
-            };
-            return Err(failure);
+        let request = Request {
+            target,
+            action,
+            input,
+            reader,
+        };
+        let mut attempt = self.attempt(&request, Renewal::IfExpiring).await?;
+        if attempt.may_be_repeated() {
+            tracing::debug!(
+                connection = target.name,
+                "session or token refused; trying again"
+            );
+            attempt = self.attempt(&request, Renewal::Forced).await?;
         }
+        attempt.into_redacted_result(target.name)
+    }
+
+    /// The connection's lock is released before the request is sent, so calls run side by side.
+    async fn attempt(&self, request: &Request<'_>, renewal: Renewal) -> Result<Attempt, Error> {
+        let mut locked = self.lock_target(request.target).await?;
+        let key = locked.key(renewal).await;
+        let spec = locked.spec.clone();
+
+        let result = match (key, &spec.kind) {
+            (Err(error), _) => Err(error),
+            (Ok(key), Kind::Mail(account)) => {
+                drop(locked);
+                let login = account.login(&self.gateway, spec.mail_secret(key.unwrap_or_default()));
+                mail::call(
+                    &login,
+                    request.action,
+                    request.input,
+                    request.reader,
+                    spec.timeout(),
+                )
+                .await
+            }
+            (Ok(key), Kind::Remote { .. } | Kind::Local { .. }) => {
+                let opened = locked.open_session(key).await;
+                match opened {
+                    Ok(session) => {
+                        drop(locked);
+                        call_mcp_server(&session, &spec, request).await
+                    }
+                    Err(error) => Err(error),
+                }
+            }
+        };
+
+        let redactor = self.redactor(request.target.owner, &spec).await;
+        Ok(Attempt {
+            result,
+            uses_oauth: spec.oauth.is_some(),
+            redactor,
+        })
+    }
+
+    /// Waits for a one-time code from the sender `from`, in any of the owner's mail accounts.
+    ///
+    /// The message must have come since `after`, in Unix milliseconds, and its uid must not be
+    /// among `used`. Returns the code with that uid, or `None` if the owner has no mail account.
+    pub async fn mailed_code(
+        &self,
+        owner: &UserId,
+        from: &str,
+        after: i64,
+        used: &[u64],
+    ) -> Result<Option<(String, u64)>, Error> {
+        let mut accounts = self.store.list::<Spec>(Table::Connections, owner).await?;
+        accounts.retain(|row| row.spec.is_mail());
+        if accounts.is_empty() {
+            return Ok(None);
+        }
+
+        let arguments = json!({
+            "from": from,
+            "timeout": MAILED_CODE_TIMEOUT_SECONDS,
+            "after": after / 1000,
+            "used": used,
+            "needs_code": true,
+        });
+        let input = Input {
+            arguments,
+            ..Input::default()
+        };
+        let mut searches = Vec::new();
+        for account in &accounts {
+            let search = self.search_for_code(owner, &account.name, &account.spec, &input);
+            searches.push(Box::pin(search));
+        }
+
+        let found = match select_ok(searches).await {
+            Ok((reply, _other_searches)) => reply.output.value,
+            Err(Failure::Failed(reason) | Failure::Unknown(reason)) => {
+                return Err(Error::Outside(format!("no code from {from}: {reason}")));
+            }
+        };
+        let code = found["code"].as_str().map(str::to_owned);
+        Ok(code.zip(found["uid"].as_u64()))
+    }
+
+    async fn search_for_code(
+        &self,
+        owner: &UserId,
+        name: &str,
+        spec: &Spec,
+        input: &Input,
+    ) -> Result<Reply, Failure> {
+        let identity = spec.identity();
+        let target = Target {
+            owner,
+            name,
+            identity: &identity,
+        };
+        self.call(target, "code", input, Reader::Owner).await
     }
 }
 
-impl Held<'_> {
-    async fn try_out(&mut self) -> Result<(), Trouble> {
-        *self.session = None;
-        for is_fresh in [false, true] {
-            let key = self.key(is_fresh).await?;
-            let tried = match &self.spec.kind {
-                Kind::Mail(account) => {
-                    account
-                        .with(
-                            &self.all.gateway,
-                            key.ok_or(Trouble::SignIn(String::new()))?,
-                            self.spec.oauth.is_some(),
-                        )
-                        .check()
-                        .await
-                }
-                // Some list their tools to anyone, and want a token only for a call.
-                _ if key.is_none()
-                    && self
-                        .spec
-                        .oauth
-                        .as_ref()
-                        .is_some_and(|client| client.id.is_some()) =>
-                {
-                    Err(Trouble::SignIn(String::new()))
-                }
-                _ => self.open(key).await.map(drop),
-            };
-            match tried {
-                Err(Trouble::SignIn(_))
-                    if !is_fresh && self.unseal(Part::Refresh).await.is_some() => {}
-                tried => return tried,
-            }
-        }
-        Ok(())
-    }
+/// Calls an MCP server's tool. Mail that it returns to an agent is screened for sign-in secrets.
+async fn call_mcp_server(
+    session: &Session,
+    spec: &Spec,
+    request: &Request<'_>,
+) -> Result<Reply, ConnectionError> {
+    let action = request.action;
+    let arguments = &request.input.arguments;
+    let output = session.call(action, arguments, spec.timeout()).await?;
 
-    /// The session that it has, or a new one, whose tools are then stored.
-    async fn open(&mut self, key: Option<String>) -> Result<Arc<Session>, Trouble> {
-        if let Some(session) = self.session.take()
-            && session.resume(key.clone()).await
-        {
-            return Ok(self.session.insert(session).clone());
-        }
-        let patience = Duration::from_secs(self.spec.timeout_seconds.max(60));
-        let session = match &self.spec.kind {
-            Kind::Remote { url, header } => {
-                Session::remote(
-                    mcp::Remote::new(self.all.gateway.clone(), header.clone(), key),
-                    url,
-                    patience,
-                )
-                .await?
-            }
-            Kind::Local { command, sandbox } => {
-                let gone = |_| {
-                    Trouble::Failed(format!(
-                        "its sandbox has been deleted; add `{}` again",
-                        self.name
-                    ))
-                };
-                Session::local(
-                    self.all.sandboxes.get(sandbox).map_err(gone)?,
-                    command,
-                    patience,
-                )
-                .await?
-            }
-            Kind::Mail(_) => return Err(Trouble::Failed("a mail account has no session".into())),
-        };
-        let tools = session.tools(patience).await?;
-        if tools != self.spec.tools || self.spec.problem.is_some() {
-            (self.spec.tools, self.spec.problem) = (tools, None);
-            self.save().await.map_err(Trouble::failed)?;
-        }
-        Ok(self.session.insert(Arc::new(session)).clone())
+    if request.reader == Reader::Agent && spec.relays_mail(request.target.name, action) {
+        return Ok(mail::relayed::screened(output, action, arguments).await);
     }
+    Ok(Reply::from(output))
 }

@@ -1,55 +1,48 @@
-//! A user's MCP servers and mail accounts: their stored records, and the lock that each is changed under.
+//! A user's MCP servers and mail accounts: their stored records, and the lock under which each is
+//! changed.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `spec` | The stored record |
+//! | `setup`, `offers`, `sandbox` | Add, replace and remove a connection |
+//! | `credentials`, `sign_in` | Seal and renew keys and tokens, and get tokens by OAuth |
+//! | `session` | Opens an MCP server's session |
+//! | `connect` | Tries a connection out |
+//! | `calls` | Hands a call to the connection's server |
 
 mod calls;
-mod keys;
+mod connect;
+mod credentials;
+mod offers;
+mod sandbox;
+mod session;
 mod setup;
+mod sign_in;
+mod spec;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use dormouse_api::tools as api;
-use dormouse_base::ChatId;
+use dormouse_base::{ChatId, UserId, clip};
 use dormouse_gateway::Gateway;
 use dormouse_sandbox::Sandboxes;
-use dormouse_store::{Named, Store, Table};
+use dormouse_store::{Store, Table};
 use dormouse_templates::Library;
-use serde::{Deserialize, Serialize};
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
 
-use self::keys::SignIn;
+pub use self::offers::offers;
+pub(crate) use self::setup::Addition;
+use self::sign_in::SignIn;
+use self::spec::Spec;
+use crate::error::Error;
 use crate::mcp::Session;
-use crate::{Error, Permissions, Tool, clip, lock, mail, oauth};
+use crate::permissions::Permissions;
+use crate::tool::ToolGroup;
 
-/// A stored format: add fields with defaults, and change none.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-struct Spec {
-    /// Names its sealed values, so that a new connection of the same name never meets an old one's.
-    id: String,
-    /// How often the owner has signed in again, perhaps to another account.
-    #[serde(default)]
-    account_changes: u32,
-    kind: Kind,
-    timeout_seconds: u64,
-    /// `None` if it has a key.
-    oauth: Option<oauth::Client>,
-    tools: Vec<Tool>,
-    problem: Option<String>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Kind {
-    Remote {
-        url: String,
-        header: Option<String>,
-    },
-    Local {
-        command: Vec<String>,
-        sandbox: String,
-    },
-    Mail(mail::Account),
-}
-
-/// Locked while a connection's record or tokens change, or its session is being opened.
+/// A connection's lock, which guards its session. It is held while the connection's record or
+/// tokens change, and while its session is being opened.
 type Slot = Arc<tokio::sync::Mutex<Option<Arc<Session>>>>;
 
 pub struct Connections {
@@ -57,90 +50,43 @@ pub struct Connections {
     gateway: Arc<Gateway>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     library: Arc<Library>,
-    /// By owner and name.
-    slots: Mutex<HashMap<(String, String), Slot>>,
-    /// By their state.
+    /// Each connection's slot, by its owner and name.
+    slots: Mutex<HashMap<(UserId, String), Slot>>,
+    /// The sign-ins that have begun, by their OAuth state.
     sign_ins: Mutex<HashMap<String, SignIn>>,
 }
 
-/// A connection as a caller saw it. It refers to nothing once another server or account has the name.
+/// A connection as a caller saw it. It refers to nothing once another server or account has the
+/// name.
 #[derive(Clone, Copy)]
 pub(crate) struct Target<'a> {
-    pub owner: &'a str,
+    pub owner: &'a UserId,
     pub name: &'a str,
     pub identity: &'a str,
 }
 
-pub(crate) fn replaced(name: &str) -> String {
+/// Says why a call was not made on the connection that it was admitted for.
+pub(crate) fn replaced_message(name: &str) -> String {
     format!(
         "`{name}` has been disconnected or replaced since this call began, so the call was not made"
     )
 }
 
-/// One connection's record, under its slot's lock.
-struct Held<'a> {
-    all: &'a Connections,
-    owner: &'a str,
+/// One connection, under its lock.
+struct Locked<'a> {
+    connections: &'a Connections,
+    owner: &'a UserId,
     name: &'a str,
     spec: Spec,
-    session: tokio::sync::OwnedMutexGuard<Option<Arc<Session>>>,
+    session: OwnedMutexGuard<Option<Arc<Session>>>,
 }
 
-fn describe(name: &str, spec: &Spec) -> api::Connection {
-    let (kind, target, sandbox) = match &spec.kind {
-        Kind::Remote { url, .. } => (
-            "remote",
-            url.split('?').next().unwrap_or_default().into(),
-            None,
-        ),
-        Kind::Local { command, sandbox } => ("local", command.join(" "), Some(sandbox.clone())),
-        Kind::Mail(account) => ("mail", account.address.clone(), None),
-    };
-    api::Connection {
-        name: name.into(),
-        kind: kind.into(),
-        target,
-        sandbox,
-        tools: spec.tools().len(),
-        problem: spec.problem.clone(),
-        sign_in: None,
-    }
-}
-
-impl Spec {
-    /// Differs for each server or account that has had the connection's name. It is stored with calls.
-    fn identity(&self) -> String {
-        format!("{}/{}", self.id, self.account_changes)
-    }
-
-    /// Whether this tool of an MCP server seems to give mail. `name` is the connection's.
-    fn relays_mail(&self, name: &str, action: &str) -> bool {
-        let target = match &self.kind {
-            Kind::Remote { url, .. } => url.split('?').next().unwrap_or_default().to_owned(),
-            Kind::Local { command, .. } => command.join(" "),
-            Kind::Mail(_) => return false,
-        };
-        mail::relayed::is_mail_server(name, &target)
-            || self
-                .tools
-                .iter()
-                .any(|tool| tool.action == action && mail::relayed::is_mail_tool(tool))
-    }
-
-    fn tools(&self) -> Vec<Tool> {
-        let tools = if matches!(self.kind, Kind::Mail(_)) {
-            mail::tools()
-        } else {
-            self.tools.clone()
-        };
-        tools
-            .into_iter()
-            .map(|tool| Tool {
-                personal: true,
-                connection: Some(self.identity()),
-                ..tool
-            })
-            .collect()
+impl Locked<'_> {
+    async fn save(&self) -> Result<(), dormouse_store::Error> {
+        let store = &self.connections.store;
+        store
+            .upsert(Table::Connections, self.owner, self.name, &self.spec)
+            .await
     }
 }
 
@@ -161,50 +107,38 @@ impl Connections {
         }
     }
 
-    fn slot(&self, owner: &str, name: &str) -> Slot {
-        lock(&self.slots)
-            .entry((owner.into(), name.into()))
-            .or_default()
-            .clone()
+    pub async fn list(&self, owner: &UserId) -> Result<Vec<api::Connection>, Error> {
+        let rows = self.store.list::<Spec>(Table::Connections, owner).await?;
+        Ok(rows
+            .iter()
+            .map(|row| row.spec.describe(&row.name))
+            .collect())
     }
 
-    async fn hold<'a>(&'a self, owner: &'a str, name: &'a str) -> Result<Held<'a>, Error> {
-        let find = async || {
-            let found: Option<Named<Spec>> =
-                self.store.get(Table::Connections, owner, name).await?;
-            found.map(|row| row.spec).ok_or_else(|| {
-                Error::Missing(format!("there is no connection named `{}`", clip(name, 40)))
-            })
-        };
-        find().await?;
-        let session = self.slot(owner, name).lock_owned().await;
-        Ok(Held {
-            all: self,
-            owner,
-            name,
-            spec: find().await?,
-            session,
-        })
-    }
-
-    async fn hold_target<'a>(&'a self, target: Target<'a>) -> Result<Held<'a>, Error> {
-        let held = self.hold(target.owner, target.name).await?;
-        if held.spec.identity() != target.identity {
-            return Err(Error::Missing(replaced(target.name)));
+    /// Each connection's tools as it last listed them, so that help wakes and dials nothing.
+    pub(crate) async fn tools(&self, owner: &UserId) -> Result<Vec<ToolGroup>, Error> {
+        let mut groups = Vec::new();
+        for row in self.store.list::<Spec>(Table::Connections, owner).await? {
+            groups.push(ToolGroup {
+                namespace: row.name,
+                tools: row.spec.offered_tools(),
+            });
         }
-        Ok(held)
+        Ok(groups)
     }
 
     /// The identity of the connection that has this name now.
-    pub(crate) async fn identity(&self, owner: &str, name: &str) -> Result<Option<String>, Error> {
-        let found = self
-            .store
-            .get::<Spec>(Table::Connections, owner, name)
-            .await?;
-        Ok(found.map(|row| row.spec.identity()))
+    pub(crate) async fn identity(
+        &self,
+        owner: &UserId,
+        name: &str,
+    ) -> Result<Option<String>, Error> {
+        let spec = self.find(owner, name).await?;
+        Ok(spec.as_ref().map(Spec::identity))
     }
 
-    /// Stores an "always allow" under the connection's lock, so that it cannot land just after a revocation.
+    /// Stores an "always allow" under the connection's lock, so that it cannot land just after a
+    /// revocation.
     pub(crate) async fn allow(
         &self,
         permissions: &Permissions,
@@ -212,38 +146,52 @@ impl Connections {
         chat: &ChatId,
         pattern: &str,
     ) -> Result<(), Error> {
-        let _held = self.hold_target(target).await?;
+        let _locked = self.lock_target(target).await?;
         permissions.allow(chat, pattern).await
     }
 
-    pub async fn list(&self, owner: &str) -> Result<Vec<api::Connection>, Error> {
-        Ok(self
+    async fn find(&self, owner: &UserId, name: &str) -> Result<Option<Spec>, Error> {
+        let row = self
             .store
-            .list::<Spec>(Table::Connections, owner)
-            .await?
-            .iter()
-            .map(|row| describe(&row.name, &row.spec))
-            .collect())
+            .get::<Spec>(Table::Connections, owner, name)
+            .await?;
+        Ok(row.map(|row| row.spec))
     }
 
-    /// As each last listed them, so that help wakes and dials nothing.
-    pub(crate) async fn tools(&self, owner: &str) -> Result<Vec<(String, Vec<Tool>)>, Error> {
-        Ok(self
-            .store
-            .list::<Spec>(Table::Connections, owner)
-            .await?
-            .into_iter()
-            .map(|row| (row.name, row.spec.tools()))
-            .collect())
+    async fn get(&self, owner: &UserId, name: &str) -> Result<Spec, Error> {
+        let Some(spec) = self.find(owner, name).await? else {
+            let message = format!("there is no connection named `{}`", clip(name, 40));
+            return Err(Error::Missing(message));
+        };
+        Ok(spec)
     }
-}
 
-impl Held<'_> {
-    async fn save(&self) -> Result<(), Error> {
-        Ok(self
-            .all
-            .store
-            .upsert(Table::Connections, self.owner, self.name, &self.spec)
-            .await?)
+    fn slot(&self, owner: &UserId, name: &str) -> Slot {
+        let key = (owner.clone(), name.to_owned());
+        self.slots.lock().entry(key).or_default().clone()
+    }
+
+    async fn lock<'a>(&'a self, owner: &'a UserId, name: &'a str) -> Result<Locked<'a>, Error> {
+        // Slots are never removed, so a name that no connection has must not get one.
+        self.get(owner, name).await?;
+
+        let session = self.slot(owner, name).lock_owned().await;
+        let spec = self.get(owner, name).await?;
+        Ok(Locked {
+            connections: self,
+            owner,
+            name,
+            spec,
+            session,
+        })
+    }
+
+    /// Locks a connection, unless another has taken its name.
+    async fn lock_target<'a>(&'a self, target: Target<'a>) -> Result<Locked<'a>, Error> {
+        let locked = self.lock(target.owner, target.name).await?;
+        if locked.spec.identity() != target.identity {
+            return Err(Error::Missing(replaced_message(target.name)));
+        }
+        Ok(locked)
     }
 }

@@ -1,131 +1,164 @@
-//! Services that can be connected by name. docs/owner/tools.md says where each address is documented.
+//! Services that can be connected by name. Pure.
+//!
+//! docs/owner/tools.md says where each address is documented.
 
 use dormouse_api::tools::{NewConnection, Offer};
+use dormouse_base::clip;
 
-use crate::{Error, clip, mail};
+use crate::error::Error;
+use crate::mail;
 
 struct Service {
     name: &'static str,
     title: &'static str,
-    url: &'static str,
-    needs: &'static str,
+    /// The URL of the service's MCP server.
+    url: Option<&'static str>,
+    needs: Requirement,
     hint: &'static str,
-    help_url: &'static str,
-    scope: &'static str,
+    help_url: Option<&'static str>,
+    /// The OAuth scope to ask for.
+    scope: Option<&'static str>,
+}
+
+/// What the owner must provide to connect a service.
+#[derive(Clone, Copy)]
+enum Requirement {
+    Nothing,
+    Key,
+    OAuthClient,
+    MailAccount,
+}
+
+impl Requirement {
+    /// The requirement's name in the API.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Nothing => "nothing",
+            Self::Key => "key",
+            Self::OAuthClient => "client",
+            Self::MailAccount => "mail",
+        }
+    }
+
+    /// What the request lacks. A key will do for an OAuth client, and a client for a key.
+    fn missing_from(self, new: &NewConnection) -> Option<&'static str> {
+        let has_credentials = new.key.is_some() || new.oauth.client_id.is_some();
+        match self {
+            Self::Key if !has_credentials => Some("a key"),
+            Self::OAuthClient if !has_credentials => Some("a client's id and secret"),
+            Self::MailAccount if new.mail.is_none() => Some("an address"),
+            _ => None,
+        }
+    }
 }
 
 const SERVICES: [Service; 6] = [
     Service {
         name: "github",
         title: "GitHub",
-        url: "https://api.githubcopilot.com/mcp/",
-        needs: "key",
+        url: Some("https://api.githubcopilot.com/mcp/"),
+        needs: Requirement::Key,
         hint: "A personal access token, for the repositories that agents may see.",
-        help_url: "https://github.com/settings/personal-access-tokens/new",
-        scope: "",
+        help_url: Some("https://github.com/settings/personal-access-tokens/new"),
+        scope: None,
     },
     Service {
         name: "notion",
         title: "Notion",
-        url: "https://mcp.notion.com/mcp",
-        needs: "nothing",
+        url: Some("https://mcp.notion.com/mcp"),
+        needs: Requirement::Nothing,
         hint: "You sign in at Notion.",
-        help_url: "",
-        scope: "",
+        help_url: None,
+        scope: None,
     },
     Service {
         name: "slack",
         title: "Slack",
-        url: "https://mcp.slack.com/mcp",
-        needs: "client",
+        url: Some("https://mcp.slack.com/mcp"),
+        needs: Requirement::OAuthClient,
         hint: "Slack wants an app of your own, with MCP turned on.",
-        help_url: "https://api.slack.com/apps",
-        scope: "search:read.public search:read.private search:read.im search:read.users channels:history channels:read \
-                groups:history groups:read im:history im:read users:read chat:write",
+        help_url: Some("https://api.slack.com/apps"),
+        scope: Some(
+            "search:read.public search:read.private search:read.im search:read.users \
+             channels:history channels:read groups:history groups:read im:history im:read \
+             users:read chat:write",
+        ),
     },
     Service {
         name: "stripe",
         title: "Stripe",
-        url: "https://mcp.stripe.com",
-        needs: "nothing",
+        url: Some("https://mcp.stripe.com"),
+        needs: Requirement::Nothing,
         hint: "You sign in at Stripe.",
-        help_url: "https://docs.stripe.com/mcp",
-        scope: "",
+        help_url: Some("https://docs.stripe.com/mcp"),
+        scope: None,
     },
     Service {
         name: mail::NAME,
         title: "Mail",
-        url: "",
-        needs: "mail",
+        url: None,
+        needs: Requirement::MailAccount,
         hint: "Any account with IMAP and SMTP, by an app password.",
-        help_url: "",
-        scope: "",
+        help_url: None,
+        scope: None,
     },
     Service {
         name: "calendar",
         title: "Google Calendar",
-        url: "https://calendarmcp.googleapis.com/mcp/v1",
-        needs: "client",
-        hint: "Google wants an OAuth client of your own, in a project with the Calendar MCP API turned on.",
-        help_url: "https://developers.google.com/workspace/guides/configure-mcp-servers",
-        scope: "https://www.googleapis.com/auth/calendar.calendarlist.readonly \
-                https://www.googleapis.com/auth/calendar.events.freebusy https://www.googleapis.com/auth/calendar.events",
+        url: Some("https://calendarmcp.googleapis.com/mcp/v1"),
+        needs: Requirement::OAuthClient,
+        hint: "Google wants an OAuth client of your own, \
+               in a project with the Calendar MCP API turned on.",
+        help_url: Some("https://developers.google.com/workspace/guides/configure-mcp-servers"),
+        scope: Some(
+            "https://www.googleapis.com/auth/calendar.calendarlist.readonly \
+             https://www.googleapis.com/auth/calendar.events.freebusy \
+             https://www.googleapis.com/auth/calendar.events",
+        ),
     },
 ];
 
-pub fn offers() -> Vec<Offer> {
-    let offer = |service: &Service| Offer {
-        name: service.name.into(),
-        title: service.title.into(),
-        needs: service.needs.into(),
-        hint: service.hint.into(),
-        help_url: Some(service.help_url.into()).filter(|url: &String| !url.is_empty()),
-    };
-    SERVICES.iter().map(offer).collect()
+impl Service {
+    fn offer(&self) -> Offer {
+        Offer {
+            name: self.name.to_owned(),
+            title: self.title.to_owned(),
+            needs: self.needs.name().to_owned(),
+            hint: self.hint.to_owned(),
+            help_url: self.help_url.map(str::to_owned),
+        }
+    }
 }
 
-/// Fills in what the offer says, and refuses a request that lacks what it needs.
+/// The services that can be connected by name.
+pub fn offers() -> Vec<Offer> {
+    SERVICES.iter().map(Service::offer).collect()
+}
+
+/// Fills in a request from the offer that it names, and refuses one that lacks what that needs.
 pub fn apply(new: &mut NewConnection) -> Result<(), Error> {
     let Some(name) = new.offer.take() else {
         return Ok(());
     };
-    let names = SERVICES.map(|service| service.name).join(", ");
-    let unknown = || {
-        Error::Invalid(format!(
+    let Some(service) = SERVICES.iter().find(|service| service.name == name) else {
+        let names = SERVICES.map(|service| service.name).join(", ");
+        return Err(Error::Invalid(format!(
             "`{}` is not one of {names}; give its URL or its command",
             clip(&name, 40)
-        ))
+        )));
     };
-    let service = SERVICES
-        .iter()
-        .find(|service| service.name == name)
-        .ok_or_else(unknown)?;
-    let lacks = match service.needs {
-        "mail" => new.mail.is_none().then_some("an address"),
-        needs if needs != "nothing" && new.key.is_none() && new.oauth.client_id.is_none() => {
-            Some(if needs == "key" {
-                "a key"
-            } else {
-                "a client's id and secret"
-            })
+
+    if let Some(missing) = service.needs.missing_from(new) {
+        let mut message = format!("{} needs {missing}. {}", service.title, service.hint);
+        if let Some(help_url) = service.help_url {
+            message += &format!(" {help_url}");
         }
-        _ => None,
-    };
-    if let Some(lacks) = lacks {
-        return Err(Error::Invalid(
-            format!(
-                "{} needs {lacks}. {} {}",
-                service.title, service.hint, service.help_url
-            )
-            .trim_end()
-            .into(),
-        ));
+        return Err(Error::Invalid(message));
     }
-    new.url = Some(service.url.into()).filter(|url: &String| !url.is_empty());
-    new.oauth.scope = new
-        .oauth
-        .scope
-        .take()
-        .or((!service.scope.is_empty()).then(|| service.scope.into()));
+
+    new.url = service.url.map(str::to_owned);
+    if new.oauth.scope.is_none() {
+        new.oauth.scope = service.scope.map(str::to_owned);
+    }
     Ok(())
 }

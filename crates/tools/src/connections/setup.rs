@@ -1,255 +1,222 @@
-//! Adding, replacing and removing a connection, with the sandbox that a local server runs in.
-
-use std::sync::Arc;
+//! Adds, replaces and removes a connection.
 
 use dormouse_api::tools::{self as api, NewConnection};
-use dormouse_sandbox::{Policy, Rule, Sandbox, Sizes};
+use dormouse_base::{UserId, new_id};
+use dormouse_sandbox::Rule;
 use dormouse_store::Table;
-use dormouse_templates::BASE;
 
-use super::keys::Part;
-use super::{Connections, Held, Kind, Spec, describe};
-use crate::{Error, Permissions, mail, oauth, offers};
+use super::credentials::Credential;
+use super::spec::{Kind, Spec};
+use super::{Connections, Locked, offers};
+use crate::error::Error;
+use crate::permissions::Permissions;
+use crate::{mail, oauth};
 
 const MAX_CONNECTIONS: usize = 50;
-const USUAL_TIMEOUT: u64 = 300;
-/// The label by which a sandbox says whose server it runs.
-const LABEL: &str = "connection";
+const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
+const MAX_TIMEOUT_SECONDS: u64 = 3600;
+const MAX_KEY_BYTES: usize = 8192;
+
+/// A request to add a connection.
+pub(crate) struct Addition {
+    pub new: NewConnection,
+    /// The rules in `new.allow`, parsed.
+    pub allow: Vec<Rule>,
+    /// Whether a built-in namespace has the name. Its permissions must not pass to the connection.
+    pub replaces_builtin: bool,
+}
 
 impl Connections {
-    /// Only stores it, in place of any of that name. [`Connections::connect`] tries it. `allow` is `new.allow`, read.
-    /// If it replaces a local server, a notice says where that server's files are kept.
+    /// Stores a connection in place of any of that name. [`Connections::connect`] tries it.
+    ///
+    /// If a local server is replaced, this also returns a notice of where its files are kept.
     pub(crate) async fn add(
         &self,
         permissions: &Permissions,
-        owner: &str,
+        owner: &UserId,
         name: &str,
-        mut new: NewConnection,
-        allow: Vec<Rule>,
-        replaces_built_in: bool,
+        addition: Addition,
     ) -> Result<(api::Connection, Option<String>), Error> {
+        let mut new = addition.new;
         offers::apply(&mut new)?;
-        let timeout_seconds = new.timeout_seconds.unwrap_or(USUAL_TIMEOUT);
-        let key = new
-            .key
-            .as_deref()
-            .map(str::trim)
-            .filter(|key| !key.is_empty());
-        let is_for_sandbox = new.template.is_some()
-            || !allow.is_empty()
-            || !new.secrets.is_empty()
-            || !new.env.is_empty();
-        let wrong = match () {
-            () if !(1..=3600).contains(&timeout_seconds) => {
-                Some("a call's time limit is from a second to an hour")
-            }
-            () if key.is_some_and(|key| key.len() > 8192 || key.contains(char::is_control)) => {
-                Some("a key is one line of up to 8 KiB")
-            }
-            () if new
-                .header
-                .as_ref()
-                .is_some_and(|name| name.parse::<http::HeaderName>().is_err()) =>
-            {
-                Some("`header` is only a header's name, such as `X-API-Key`")
-            }
-            () if new.command.is_empty() && is_for_sandbox => {
-                Some("a template, hosts, secrets and variables are for a local server")
-            }
-            () if !new.command.is_empty() && key.is_some() => {
-                Some("a local server gets its key as a secret, of which it sees only a placeholder")
-            }
-            () => None,
+        check_settings(&new, &addition.allow)?;
+        self.check_count(owner, name).await?;
+        let spec = self.new_spec(owner, name, &new, addition.allow).await?;
+
+        let session = self.slot(owner, name).lock_owned().await;
+        let mut locked = Locked {
+            connections: self,
+            owner,
+            name,
+            spec,
+            session,
         };
-        wrong.map_or(Ok(()), |why| Err(Error::Invalid(why.into())))?;
-        if self
-            .list(owner)
-            .await?
-            .iter()
-            .filter(|other| other.name != name)
-            .count()
-            >= MAX_CONNECTIONS
-        {
+        let client_secret = new.oauth.client_secret.as_deref().map(str::trim);
+        locked.seal(Credential::Key, key_of(&new)).await?;
+        locked.seal(Credential::ClientSecret, client_secret).await?;
+
+        let replaced = self.find(owner, name).await?;
+        if replaced.is_some() || addition.replaces_builtin {
+            permissions.revoke(owner, name).await?;
+        }
+        locked.save().await?;
+        tracing::info!(user = %owner, connection = name, "connection added");
+        let connection = locked.spec.describe(name);
+
+        let Some(replaced) = replaced else {
+            return Ok((connection, None));
+        };
+        locked.spec = replaced;
+        let notice = locked.tear_down().await?;
+        Ok((connection, notice))
+    }
+
+    /// Removes a connection. For a local server, returns a notice of where its files are kept.
+    pub(crate) async fn remove(
+        &self,
+        permissions: &Permissions,
+        owner: &UserId,
+        name: &str,
+    ) -> Result<Option<String>, Error> {
+        let mut locked = self.lock(owner, name).await?;
+        permissions.revoke(owner, name).await?;
+        let notice = locked.tear_down().await?;
+        self.store.remove(Table::Connections, owner, name).await?;
+        tracing::info!(user = %owner, connection = name, "connection removed");
+        Ok(notice)
+    }
+
+    async fn check_count(&self, owner: &UserId, name: &str) -> Result<(), Error> {
+        let existing = self.list(owner).await?;
+        let others = existing.iter().filter(|other| other.name != name).count();
+        if others >= MAX_CONNECTIONS {
             return Err(Error::TooMany(format!(
                 "a user may have {MAX_CONNECTIONS} connections; remove one"
             )));
         }
-        let api::OAuthClient {
-            client_id: id,
-            client_secret,
-            scope,
-            authorization_url,
-            token_url,
-        } = new.oauth.clone();
-        authorization_url
-            .iter()
-            .chain(&token_url)
-            .try_for_each(|url| oauth::https(url).map(drop))
-            .map_err(Error::Invalid)?;
-        let mut client = oauth::Client {
-            id,
-            scope,
-            authorization_url,
-            token_url,
-            ..Default::default()
-        };
-        let kind = match (&new.url, new.command.is_empty(), &new.mail) {
-            (Some(url), true, None) => Kind::Remote {
-                url: oauth::https(url).map_err(Error::Invalid)?.into(),
-                header: new.header.clone().filter(|_| key.is_some()),
-            },
-            (None, false, None) => Kind::Local {
-                sandbox: self.make_sandbox(owner, name, &new, allow).await?,
-                command: new.command.clone(),
-            },
-            (None, true, Some(account)) => Kind::Mail(
-                mail::Account::of(account, key.is_none().then_some(&mut client))
-                    .map_err(Error::Invalid)?,
-            ),
-            _ => {
-                return Err(Error::Invalid(
-                    "give one of an offer, a URL, a command and a mail account".into(),
-                ));
-            }
-        };
-        let (id, problem) = (
-            dormouse_base::new_id('n'),
-            Some("it has not been connected yet".into()),
-        );
-        let spec = Spec {
-            id,
-            account_changes: 0,
-            kind,
-            timeout_seconds,
-            oauth: key.is_none().then_some(client),
-            tools: Vec::new(),
-            problem,
-        };
-        let mut held = Held {
-            all: self,
-            owner,
-            name,
-            spec,
-            session: self.slot(owner, name).lock_owned().await,
-        };
-        held.seal(Part::Key, key).await?;
-        held.seal(Part::ClientSecret, client_secret.as_deref().map(str::trim))
-            .await?;
-        let old = self
-            .store
-            .get::<Spec>(Table::Connections, owner, name)
-            .await?;
-        if old.is_some() || replaces_built_in {
-            permissions.revoke(owner, name).await?;
-        }
-        held.save().await?;
-        let described = describe(name, &held.spec);
-        let Some(old) = old else {
-            return Ok((described, None));
-        };
-        held.spec = old.spec;
-        let notice = held.clear().await?;
-        Ok((described, notice))
+        Ok(())
     }
 
-    async fn make_sandbox(
+    /// The record of a new connection. For a local server, this creates its sandbox.
+    async fn new_spec(
         &self,
-        owner: &str,
+        owner: &UserId,
         name: &str,
         new: &NewConnection,
         allow: Vec<Rule>,
-    ) -> Result<String, Error> {
-        let secrets = dormouse_secrets::Secrets::new(self.store.clone());
-        secrets.check_exist(&owner.into(), &new.secrets).await?;
-        let mut spec = self
-            .library
-            .template(owner, new.template.as_deref().unwrap_or(BASE))
-            .await?
-            .machine(&Sizes::default(), self.sandboxes.accelerated());
-        spec.policy = Policy {
-            allow,
-            allow_secret_hosts: true,
-            ..Policy::default()
-        };
-        (spec.secrets, spec.env, spec.labels) = (
-            new.secrets.clone(),
-            new.env.clone(),
-            [(LABEL.into(), name.into())].into(),
-        );
-        let wanted = Some(format!("tool-{name}"))
-            .filter(|wanted| self.sandboxes.find(owner, wanted).is_err());
-        Ok(self
-            .sandboxes
-            .create(owner, wanted, spec)
-            .await?
-            .id
-            .to_string())
-    }
+    ) -> Result<Spec, Error> {
+        let client = oauth_client(&new.oauth)?;
+        let has_key = key_of(new).is_some();
+        let mut client = if has_key { None } else { Some(client) };
 
-    /// Takes a local server's sandbox out of use without losing its files. Returns a notice that says where they are.
-    async fn retire_sandbox(
-        &self,
-        name: &str,
-        sandbox: &Arc<Sandbox>,
-    ) -> Result<Option<String>, Error> {
-        let id = &sandbox.id;
-        // It gets a disk when it first runs.
-        if sandbox.disk_used() == 0 {
-            sandbox.delete().await?;
-            return Ok(None);
-        }
-        // The whole id would make the name too long.
-        let snapshot = format!("tool-{name}-{}", &id[id.len().saturating_sub(8)..]);
-        // The server ends first, so that it writes nothing after the copy.
-        let copied = match sandbox.sleep(true, true).await {
-            Ok(()) => self
-                .sandboxes
-                .snapshot(sandbox, Some(snapshot.clone()), false)
-                .await
-                .map(drop),
-            Err(error) => Err(error),
+        let kind = match (&new.url, new.command.as_slice(), &new.mail) {
+            (Some(url), [], None) => Kind::Remote {
+                url: oauth::parse_https(url).map_err(Error::invalid)?.into(),
+                header: if has_key { new.header.clone() } else { None },
+            },
+            (None, [_, ..], None) => {
+                let sandbox = self.create_sandbox(owner, name, new, allow).await?;
+                Kind::Local {
+                    command: new.command.clone(),
+                    sandbox,
+                }
+            }
+            (None, [], Some(account)) => {
+                let account = mail::Account::new(account, client.as_mut());
+                Kind::Mail(account.map_err(Error::invalid)?)
+            }
+            _ => {
+                let advice = "give one of an offer, a URL, a command and a mail account";
+                return Err(Error::invalid(advice));
+            }
         };
-        // A connection can be removed even when there is no room for a copy.
-        if let Err(error) = copied {
-            tracing::warn!(sandbox = %id, %error, "a local server's sandbox is kept, since its snapshot failed");
-            return Ok(Some(format!(
-                "the old server's files are kept in the sandbox `{id}`"
-            )));
-        }
-        sandbox.delete().await?;
-        Ok(Some(format!(
-            "the old server's files are kept in the snapshot `{snapshot}`"
-        )))
+        Ok(Spec {
+            id: new_id('n'),
+            account_changes: 0,
+            kind,
+            timeout_seconds: timeout_of(new),
+            oauth: client,
+            tools: Vec::new(),
+            problem: Some("it has not been connected yet".to_owned()),
+        })
     }
+}
 
-    /// For a local server, returns a notice that says where its files are kept.
-    pub(crate) async fn remove(
-        &self,
-        permissions: &Permissions,
-        owner: &str,
-        name: &str,
-    ) -> Result<Option<String>, Error> {
-        let mut held = self.hold(owner, name).await?;
-        permissions.revoke(owner, name).await?;
-        let notice = held.clear().await?;
-        self.store.remove(Table::Connections, owner, name).await?;
+impl Locked<'_> {
+    /// Ends the connection's session, retires its sandbox and removes its credentials. The record
+    /// stays. For a local server, returns a notice of where its files are kept.
+    async fn tear_down(&mut self) -> Result<Option<String>, Error> {
+        *self.session = None;
+
+        let mut notice = None;
+        if let Kind::Local { sandbox, .. } = &self.spec.kind
+            && let Ok(sandbox) = self.connections.sandboxes.get(sandbox)
+        {
+            notice = self.connections.retire_sandbox(self.name, &sandbox).await?;
+        }
+        for credential in Credential::ALL {
+            self.seal(credential, None).await?;
+        }
         Ok(notice)
     }
 }
 
-impl Held<'_> {
-    /// Removes all that it has but its record and a local server's files. Returns a notice that says where those are.
-    async fn clear(&mut self) -> Result<Option<String>, Error> {
-        *self.session = None;
-        let mut notice = None;
-        if let Kind::Local { sandbox, .. } = &self.spec.kind
-            && let Ok(sandbox) = self.all.sandboxes.get(sandbox)
-        {
-            notice = self.all.retire_sandbox(self.name, &sandbox).await?;
-        }
-        for part in Part::ALL {
-            self.seal(part, None).await?;
-        }
-        Ok(notice)
+/// A blank key counts as none.
+fn key_of(new: &NewConnection) -> Option<&str> {
+    let key = new.key.as_deref()?.trim();
+    if key.is_empty() { None } else { Some(key) }
+}
+
+fn timeout_of(new: &NewConnection) -> u64 {
+    new.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS)
+}
+
+fn check_settings(new: &NewConnection, allow: &[Rule]) -> Result<(), Error> {
+    if !(1..=MAX_TIMEOUT_SECONDS).contains(&timeout_of(new)) {
+        return Err(Error::invalid(
+            "a call's time limit is from a second to an hour",
+        ));
     }
+    if let Some(key) = key_of(new)
+        && (key.len() > MAX_KEY_BYTES || key.contains(char::is_control))
+    {
+        return Err(Error::invalid("a key is one line of up to 8 KiB"));
+    }
+    if let Some(header) = &new.header
+        && header.parse::<http::HeaderName>().is_err()
+    {
+        return Err(Error::invalid(
+            "`header` is only a header's name, such as `X-API-Key`",
+        ));
+    }
+
+    let is_local = !new.command.is_empty();
+    let configures_sandbox = new.template.is_some()
+        || !allow.is_empty()
+        || !new.secrets.is_empty()
+        || !new.env.is_empty();
+    if configures_sandbox && !is_local {
+        return Err(Error::invalid(
+            "a template, hosts, secrets and variables are for a local server",
+        ));
+    }
+    if is_local && key_of(new).is_some() {
+        return Err(Error::invalid(
+            "a local server gets its key as a secret, of which it sees only a placeholder",
+        ));
+    }
+    Ok(())
+}
+
+fn oauth_client(given: &api::OAuthClient) -> Result<oauth::Client, Error> {
+    for url in given.authorization_url.iter().chain(&given.token_url) {
+        oauth::parse_https(url).map_err(Error::invalid)?;
+    }
+    Ok(oauth::Client {
+        id: given.client_id.clone(),
+        scope: given.scope.clone(),
+        authorization_url: given.authorization_url.clone(),
+        token_url: given.token_url.clone(),
+        ..oauth::Client::default()
+    })
 }

@@ -1,406 +1,310 @@
 //! One session with an IMAP server.
 
-use async_imap::imap_proto::{MailboxDatum, NameAttribute, Response, Status};
+use std::cmp::Reverse;
+
+use async_imap::error::Error as ImapError;
+use async_imap::imap_proto::{MailboxDatum, Response, Status};
 use async_imap::types::Fetch;
 use async_imap::{Authenticator, Client, Session};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD_NO_PAD;
+use dormouse_base::clip;
 use dormouse_gateway::{Host, Io};
 use futures_util::TryStreamExt;
 use serde_json::json;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
-use super::Login;
-use crate::mcp::Trouble;
-use crate::{Output, clip};
+use super::account::{IMAP_TLS_PORT, Login, Secret};
+use super::folder::{Folder, FolderKind, INBOX};
+use super::stream::{DebugSocket, limit_reads};
+use crate::reply::ConnectionError;
+use crate::tool::Output;
 
-const TLS_PORT: u16 = 993;
-pub const MAX_MESSAGE: u32 = 25 << 20;
-/// Of all that the server says in one session.
-const MAX_READ: u64 = 64 << 20;
+pub const MAX_MESSAGE_BYTES: u32 = 25 << 20;
+/// The most bytes that the server may send in one session.
+const MAX_SESSION_BYTES: u64 = 64 << 20;
+const MAX_QUOTED_BYTES: usize = 1000;
 
-/// The client wants a stream that it can print.
-struct Wire(Box<dyn Io>);
-
-impl std::fmt::Debug for Wire {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Wire")
+impl From<ImapError> for ConnectionError {
+    fn from(error: ImapError) -> Self {
+        let reason = explain(&error);
+        match error {
+            ImapError::Io(_) | ImapError::ConnectionLost => Self::Unknown(reason),
+            _ => Self::Failed(reason),
+        }
     }
 }
 
-type Polled<T> = std::task::Poll<std::io::Result<T>>;
-
-impl AsyncRead for Wire {
-    fn poll_read(
-        mut self: std::pin::Pin<&mut Self>,
-        context: &mut std::task::Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Polled<()> {
-        std::pin::Pin::new(&mut self.0).poll_read(context, buffer)
-    }
+fn explain(error: &ImapError) -> String {
+    format!("IMAP failed: {}", clip(&error.to_string(), 400))
 }
 
-impl AsyncWrite for Wire {
-    fn poll_write(
-        mut self: std::pin::Pin<&mut Self>,
-        context: &mut std::task::Context<'_>,
-        bytes: &[u8],
-    ) -> Polled<usize> {
-        std::pin::Pin::new(&mut self.0).poll_write(context, bytes)
+/// Makes a text safe as a command's argument: in quotes, or as a literal if it is not ASCII.
+pub fn quote(text: &str) -> String {
+    let text = clip(&text.replace(char::is_control, " "), MAX_QUOTED_BYTES);
+    if !text.is_ascii() {
+        return format!("{{{}+}}\r\n{text}", text.len());
     }
-
-    fn poll_flush(
-        mut self: std::pin::Pin<&mut Self>,
-        context: &mut std::task::Context<'_>,
-    ) -> Polled<()> {
-        std::pin::Pin::new(&mut self.0).poll_flush(context)
-    }
-
-    fn poll_shutdown(
-        mut self: std::pin::Pin<&mut Self>,
-        context: &mut std::task::Context<'_>,
-    ) -> Polled<()> {
-        std::pin::Pin::new(&mut self.0).poll_shutdown(context)
-    }
+    let escaped = text.replace('\\', r"\\").replace('"', "\\\"");
+    format!("\"{escaped}\"")
 }
 
-pub fn bounded(socket: Box<dyn Io>, limit: u64) -> Box<dyn Io> {
-    let (from, to) = tokio::io::split(socket);
-    Box::new(tokio::io::join(from.take(limit), to))
-}
+/// Answers the first SASL challenge. A second one is the server's error, and wants an empty answer.
+struct SingleResponse(String);
 
-/// A second challenge is the server's error, and wants an empty answer.
-struct Once(String);
-
-impl Authenticator for Once {
+impl Authenticator for SingleResponse {
     type Response = String;
 
-    fn process(&mut self, _: &[u8]) -> String {
+    fn process(&mut self, _challenge: &[u8]) -> String {
         std::mem::take(&mut self.0)
     }
 }
 
-impl From<async_imap::error::Error> for Trouble {
-    fn from(error: async_imap::error::Error) -> Self {
-        let why = format!("IMAP failed: {}", clip(&error.to_string(), 400));
-        if matches!(
-            error,
-            async_imap::error::Error::Io(_) | async_imap::error::Error::ConnectionLost
-        ) {
-            Self::Unknown(why)
-        } else {
-            Self::Failed(why)
-        }
+/// Connects to the account's IMAP server, and starts TLS.
+async fn connect(login: &Login<'_>) -> Result<Client<DebugSocket>, ConnectionError> {
+    let (host, port) = &login.account.imap;
+    let host: Host = host.parse().map_err(ConnectionError::failed)?;
+    let server = format!("{host}:{port}");
+    let dialed = login.gateway.dial(&host, *port).await;
+    let socket = limit_reads(dialed.map_err(ConnectionError::failed)?, MAX_SESSION_BYTES);
+
+    if *port == IMAP_TLS_PORT {
+        let secured = login.gateway.secure(socket, &host).await;
+        return read_greeting(secured.map_err(ConnectionError::failed)?, &server).await;
     }
-}
 
-struct Folder {
-    /// As the server spells it.
-    raw: String,
-    name: String,
-    /// `sent`, `trash` or `junk`.
-    kind: Option<&'static str>,
-}
-
-/// Folders' names are in IMAP's own kind of UTF-7.
-fn decode_name(raw: &str) -> String {
-    let shifted = |part: &str| {
-        let (coded, rest) = part.split_once('-')?;
-        let bytes = BASE64_STANDARD_NO_PAD
-            .decode(coded.replace(',', "/"))
-            .ok()?;
-        let units: Vec<_> = bytes
-            .as_chunks()
-            .0
-            .iter()
-            .map(|pair| u16::from_be_bytes(*pair))
-            .collect();
-        Some(
-            if coded.is_empty() {
-                "&".into()
-            } else {
-                String::from_utf16_lossy(&units)
-            } + rest,
-        )
-    };
-    raw.split('&')
-        .enumerate()
-        .map(|(place, part)| {
-            if place == 0 {
-                part.into()
-            } else {
-                shifted(part).unwrap_or_else(|| format!("&{part}"))
-            }
-        })
-        .collect()
-}
-
-/// Text stays text: in quotes, or as a literal if it is not ASCII.
-pub fn quoted(text: &str) -> String {
-    match clip(&text.replace(char::is_control, " "), 1000) {
-        text if text.is_ascii() => {
-            format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\""))
-        }
-        text => format!("{{{}+}}\r\n{text}", text.len()),
+    let mut plain = read_greeting(socket, &server).await?;
+    let agreed = plain.run_command_and_check_ok("STARTTLS", None).await;
+    if agreed.is_err() {
+        let reason = format!("{server} does not offer STARTTLS");
+        return Err(ConnectionError::Failed(reason));
     }
+    let DebugSocket(socket) = plain.into_inner();
+    let secured = login.gateway.secure(socket, &host).await;
+    let socket = secured.map_err(ConnectionError::failed)?;
+    Ok(Client::new(DebugSocket(socket)))
 }
 
-pub struct Mailbox(Session<Wire>);
+async fn read_greeting(
+    socket: Box<dyn Io>,
+    server: &str,
+) -> Result<Client<DebugSocket>, ConnectionError> {
+    let mut client = Client::new(DebugSocket(socket));
+    let has_greeted = matches!(client.read_response().await, Ok(Some(_)));
+    if !has_greeted {
+        let reason = format!("{server} does not speak IMAP");
+        return Err(ConnectionError::Failed(reason));
+    }
+    Ok(client)
+}
+
+/// How a folder is opened.
+enum Access {
+    ReadOnly,
+    ReadWrite,
+}
+
+/// A session that has logged in.
+pub struct Mailbox {
+    session: Session<DebugSocket>,
+}
 
 impl Mailbox {
-    pub async fn open(login: &Login<'_>) -> Result<Self, Trouble> {
-        let (
-            Login {
-                account,
-                gateway,
-                secret,
-                is_token,
-            },
-            (host, port),
-        ) = (login, &login.account.imap);
-        let host: Host = host.parse().map_err(Trouble::failed)?;
-        let greeted = async |socket| {
-            let mut client = Client::new(Wire(socket));
-            let greeting = client.read_response().await.ok().flatten();
-            greeting
-                .map(|_| client)
-                .ok_or_else(|| Trouble::Failed(format!("{host}:{port} does not speak IMAP")))
-        };
-        let secure = async |socket| gateway.secure(socket, &host).await.map_err(Trouble::Failed);
-        let socket = bounded(
-            gateway.dial(&host, *port).await.map_err(Trouble::Failed)?,
-            MAX_READ,
-        );
-        let client = if *port == TLS_PORT {
-            greeted(secure(socket).await?).await?
-        } else {
-            let mut client = greeted(socket).await?;
-            client
-                .run_command_and_check_ok("STARTTLS", None)
-                .await
-                .map_err(|_| Trouble::Failed(format!("{host}:{port} does not offer STARTTLS")))?;
-            Client::new(Wire(secure(client.into_inner().0).await?))
-        };
-        let user = &account.user;
-        let signed_in = match is_token {
-            true => {
-                client
-                    .authenticate(
-                        "XOAUTH2",
-                        Once(format!("user={user}\x01auth=Bearer {secret}\x01\x01")),
-                    )
-                    .await
+    pub async fn open(login: &Login<'_>) -> Result<Self, ConnectionError> {
+        let client = connect(login).await?;
+        let user = &login.account.user;
+        let logged_in = match &login.secret {
+            Secret::Token(token) => {
+                let response =
+                    SingleResponse(format!("user={user}\x01auth=Bearer {token}\x01\x01"));
+                client.authenticate("XOAUTH2", response).await
             }
-            false if secret.is_ascii() => client.login(user, secret).await,
-            false => {
-                client
-                    .authenticate("PLAIN", Once(format!("\0{user}\0{secret}")))
-                    .await
+            Secret::Password(password) if password.is_ascii() => client.login(user, password).await,
+            Secret::Password(password) => {
+                let response = SingleResponse(format!("\0{user}\0{password}"));
+                client.authenticate("PLAIN", response).await
             }
         };
-        signed_in.map(Self).map_err(|(error, _)| match error {
-            async_imap::error::Error::No(_) => Trouble::SignIn(String::new()),
-            error => Trouble::Failed(Trouble::from(error).text()),
-        })
-    }
-
-    async fn folders(&mut self) -> Result<Vec<Folder>, Trouble> {
-        let folder = |listed: async_imap::types::Name| {
-            let name = decode_name(listed.name());
-            let last = name
-                .rsplit(['/', '.'])
-                .next()
-                .unwrap_or_default()
-                .to_lowercase();
-            let kinds = [
-                (
-                    NameAttribute::Sent,
-                    "sent",
-                    ["sent", "sent items", "sent messages"],
-                ),
-                (
-                    NameAttribute::Trash,
-                    "trash",
-                    ["trash", "deleted items", "deleted messages"],
-                ),
-                (NameAttribute::Junk, "junk", ["junk", "spam", "bulk"]),
-            ];
-            let kind = kinds.iter().find(|(mark, _, names)| {
-                listed.attributes().contains(mark) || names.contains(&&*last)
-            });
-            Folder {
-                raw: listed.name().into(),
-                name,
-                kind: kind.map(|kind| kind.1),
-            }
-        };
-        Ok(self
-            .0
-            .list(Some(""), Some("*"))
-            .await?
-            .map_ok(folder)
-            .try_collect()
-            .await?)
-    }
-
-    async fn find(&mut self, name: &str) -> Result<Folder, Trouble> {
-        if name.eq_ignore_ascii_case("inbox") {
-            return Ok(Folder {
-                raw: "INBOX".into(),
-                name: "INBOX".into(),
-                kind: None,
-            });
+        match logged_in {
+            Ok(session) => Ok(Self { session }),
+            Err((ImapError::No(_), _client)) => Err(ConnectionError::unauthorized()),
+            Err((error, _client)) => Err(ConnectionError::Failed(explain(&error))),
         }
-        let (mut all, wanted) = (self.folders().await?, name.to_lowercase());
-        all.sort_by_key(|folder| folder.name.to_lowercase() != wanted);
-        let found = all
-            .into_iter()
-            .find(|folder| folder.name.to_lowercase() == wanted || folder.kind == Some(&wanted));
-        found.ok_or_else(|| {
-            Trouble::Failed(format!(
+    }
+
+    async fn folders(&mut self) -> Result<Vec<Folder>, ConnectionError> {
+        let listing = self.session.list(Some(""), Some("*")).await?;
+        Ok(listing.map_ok(Folder::from_listing).try_collect().await?)
+    }
+
+    /// Finds a folder by its name in any case, or else by its kind, such as `trash`.
+    async fn find_folder(&mut self, name: &str) -> Result<Folder, ConnectionError> {
+        if name.eq_ignore_ascii_case(INBOX) {
+            return Ok(Folder::inbox());
+        }
+        let mut folders = self.folders().await?;
+
+        let wanted = name.to_lowercase();
+        let has_name = |folder: &Folder| folder.name.to_lowercase() == wanted;
+        let has_kind = |folder: &Folder| folder.kind.is_some_and(|kind| kind.name() == wanted);
+        let by_name = folders.iter().position(has_name);
+        match by_name.or_else(|| folders.iter().position(has_kind)) {
+            Some(index) => Ok(folders.swap_remove(index)),
+            None => Err(ConnectionError::Failed(format!(
                 "there is no folder `{}`; `folders` lists them",
                 clip(name, 80)
-            ))
-        })
+            ))),
+        }
     }
 
-    pub async fn describe_folders(&mut self) -> Result<Output, Trouble> {
-        Ok(Output::list(
-            self.folders()
-                .await?
-                .iter()
-                .map(|folder| json!({"name": folder.name, "kind": folder.kind}))
-                .collect(),
-            "There is no folder.",
-        ))
+    pub async fn describe_folders(&mut self) -> Result<Output, ConnectionError> {
+        let mut entries = Vec::new();
+        for folder in self.folders().await? {
+            let kind = folder.kind.map(FolderKind::name);
+            entries.push(json!({"name": folder.name, "kind": kind}));
+        }
+        Ok(Output::list(entries, "There is no folder."))
     }
 
-    async fn fetch(&mut self, uids: &str, what: &str) -> Result<Vec<Fetch>, Trouble> {
-        Ok(self.0.uid_fetch(uids, what).await?.try_collect().await?)
+    /// Opens a folder for reading.
+    pub async fn examine(&mut self, folder: &str) -> Result<(), ConnectionError> {
+        let folder = self.find_folder(folder).await?;
+        self.session.examine(&folder.raw_name).await?;
+        Ok(())
     }
 
-    /// The client's own search takes a refusal for no match.
-    async fn uids(&mut self, query: &str) -> Result<Vec<u32>, Trouble> {
+    /// The uids of the messages in the open folder that match, newest first.
+    ///
+    /// The client's own search is not used, since it takes a refusal for no match.
+    pub async fn search(&mut self, query: &str) -> Result<Vec<u32>, ConnectionError> {
         let charset = if query.is_ascii() {
             ""
         } else {
             "CHARSET UTF-8 "
         };
-        let (asked, mut uids) = (
-            self.0
-                .run_command(format!("UID SEARCH {charset}{query}"))
-                .await?,
-            Vec::new(),
-        );
-        while let Some(response) = self.0.read_response().await.map_err(Trouble::failed)? {
+        let command = format!("UID SEARCH {charset}{query}");
+        let request_id = self.session.run_command(command).await?;
+
+        let mut uids: Vec<u32> = Vec::new();
+        loop {
+            let received = self.session.read_response().await;
+            let Some(response) = received.map_err(ConnectionError::failed)? else {
+                return Err(ConnectionError::failed("the mail server hung up"));
+            };
             match response.parsed() {
-                Response::MailboxData(MailboxDatum::Search(more)) => uids.extend(more),
+                Response::MailboxData(MailboxDatum::Search(found)) => uids.extend(found),
                 Response::Done {
                     tag,
                     status: Status::Ok,
                     ..
-                } if *tag == asked => return Ok(uids),
+                } if *tag == request_id => break,
                 Response::Done { outcome, .. } => {
-                    return Err(Trouble::Failed(format!(
-                        "the search was refused: {}",
-                        clip(&format!("{outcome:?}"), 400)
-                    )));
+                    let detail = clip(&format!("{outcome:?}"), 400);
+                    let reason = format!("the search was refused: {detail}");
+                    return Err(ConnectionError::Failed(reason));
                 }
                 _ => {}
             }
         }
-        Err(Trouble::failed("the mail server hung up"))
-    }
-
-    /// Opens a folder for reading.
-    pub async fn examine(&mut self, folder: &str) -> Result<(), Trouble> {
-        let folder = self.find(folder).await?;
-        self.0.examine(&folder.raw).await?;
-        Ok(())
-    }
-
-    /// The uids of the messages that match in the open folder.
-    pub async fn newest_first(&mut self, query: &str) -> Result<Vec<u32>, Trouble> {
-        let mut uids = self.uids(query).await?;
-        uids.sort_unstable_by_key(|uid| std::cmp::Reverse(*uid));
+        uids.sort_unstable_by_key(|uid| Reverse(*uid));
         Ok(uids)
     }
 
-    /// One section of each of these messages in the open folder, with its flags and its date. The newest comes first.
-    async fn sections(&mut self, uids: &[u32], section: &str) -> Result<Vec<Fetch>, Trouble> {
-        if uids.is_empty() {
-            return Ok(Vec::new());
-        }
-        let uids: Vec<_> = uids.iter().map(u32::to_string).collect();
-        let mut found = self
-            .fetch(
-                &uids.join(","),
-                &format!("(UID FLAGS INTERNALDATE BODY.PEEK{section})"),
-            )
-            .await?;
-        // The server may also report changes of flags that nobody asked about.
-        found.retain(|one| one.uid.is_some() && (one.header().is_some() || one.body().is_some()));
-        found.sort_by_key(|one| std::cmp::Reverse(one.uid));
-        Ok(found)
-    }
-
-    /// The first `length` bytes of each of these messages in the open folder.
-    pub async fn beginnings(&mut self, uids: &[u32], length: u32) -> Result<Vec<Fetch>, Trouble> {
-        self.sections(uids, &format!("[]<0.{length}>")).await
-    }
-
-    /// The headers of the newest messages that match.
-    pub async fn search(
+    /// The headers of the newest messages in a folder that match.
+    pub async fn search_headers(
         &mut self,
         folder: &str,
         query: &str,
         limit: usize,
-    ) -> Result<Vec<Fetch>, Trouble> {
+    ) -> Result<Vec<Fetch>, ConnectionError> {
         self.examine(folder).await?;
-        let mut uids = self.newest_first(query).await?;
+        let mut uids = self.search(query).await?;
         uids.truncate(limit);
-        self.sections(&uids, "[HEADER]").await
+        self.fetch_sections(&uids, "[HEADER]").await
     }
 
-    /// Opens its folder, and returns its size.
-    async fn pick(&mut self, folder: &str, uid: u64, to_change: bool) -> Result<u32, Trouble> {
-        let folder = self.find(folder).await?;
-        if to_change {
-            self.0.select(&folder.raw).await?
-        } else {
-            self.0.examine(&folder.raw).await?
+    /// The first `length` bytes of each of these messages in the open folder, newest first.
+    pub async fn fetch_beginnings(
+        &mut self,
+        uids: &[u32],
+        length: u32,
+    ) -> Result<Vec<Fetch>, ConnectionError> {
+        self.fetch_sections(uids, &format!("[]<0.{length}>")).await
+    }
+
+    /// One section of each of these messages in the open folder, with its flags and its date.
+    async fn fetch_sections(
+        &mut self,
+        uids: &[u32],
+        section: &str,
+    ) -> Result<Vec<Fetch>, ConnectionError> {
+        if uids.is_empty() {
+            return Ok(Vec::new());
+        }
+        let uids: Vec<String> = uids.iter().map(u32::to_string).collect();
+        let items = format!("(UID FLAGS INTERNALDATE BODY.PEEK{section})");
+        let mut messages = self.fetch(&uids.join(","), &items).await?;
+
+        // The server may also report changes of flags that nobody asked about.
+        messages.retain(|message| {
+            let has_content = message.header().is_some() || message.body().is_some();
+            message.uid.is_some() && has_content
+        });
+        messages.sort_by_key(|message| Reverse(message.uid));
+        Ok(messages)
+    }
+
+    async fn fetch(&mut self, uids: &str, items: &str) -> Result<Vec<Fetch>, ConnectionError> {
+        let messages = self.session.uid_fetch(uids, items).await?;
+        Ok(messages.try_collect().await?)
+    }
+
+    /// Opens a message's folder, checks that the message is there, and returns its size.
+    async fn locate(
+        &mut self,
+        folder: &str,
+        uid: u64,
+        access: Access,
+    ) -> Result<u32, ConnectionError> {
+        let folder = self.find_folder(folder).await?;
+        match access {
+            Access::ReadOnly => self.session.examine(&folder.raw_name).await?,
+            Access::ReadWrite => self.session.select(&folder.raw_name).await?,
         };
-        let size = self
-            .fetch(&uid.max(1).to_string(), "(UID RFC822.SIZE)")
-            .await?
+
+        // A uid of 0 would be a syntax error, and not just a missing message.
+        let valid_uid = uid.max(1).to_string();
+        let messages = self.fetch(&valid_uid, "(UID RFC822.SIZE)").await?;
+        let message = messages
             .iter()
-            .find(|one| one.uid.map(u64::from) == Some(uid))
-            .and_then(|one| one.size);
-        size.ok_or_else(|| {
-            Trouble::Failed(format!("{} has no message with the uid {uid}", folder.name))
-        })
+            .find(|message| message.uid.map(u64::from) == Some(uid));
+        let Some(size) = message.and_then(|message| message.size) else {
+            let reason = format!("{} has no message with the uid {uid}", folder.name);
+            return Err(ConnectionError::Failed(reason));
+        };
+        Ok(size)
     }
 
-    pub async fn whole(&mut self, folder: &str, uid: u64) -> Result<Vec<u8>, Trouble> {
-        if self.pick(folder, uid, false).await? > MAX_MESSAGE {
-            return Err(Trouble::Failed(format!(
-                "the message is over {} MiB",
-                MAX_MESSAGE >> 20
-            )));
+    /// A whole message. It stays unread.
+    pub async fn fetch_message(
+        &mut self,
+        folder: &str,
+        uid: u64,
+    ) -> Result<Vec<u8>, ConnectionError> {
+        let size = self.locate(folder, uid, Access::ReadOnly).await?;
+        if size > MAX_MESSAGE_BYTES {
+            let reason = format!("the message is over {} MiB", MAX_MESSAGE_BYTES >> 20);
+            return Err(ConnectionError::Failed(reason));
         }
         let fetched = self.fetch(&uid.to_string(), "BODY.PEEK[]").await?;
-        fetched
-            .iter()
-            .find_map(Fetch::body)
-            .map(Into::into)
-            .ok_or_else(|| Trouble::failed("the mail server did not give the message"))
+        match fetched.iter().find_map(Fetch::body) {
+            Some(bytes) => Ok(bytes.to_vec()),
+            None => Err(ConnectionError::failed(
+                "the mail server did not give the message",
+            )),
+        }
     }
 
-    async fn store(&mut self, uid: u64, change: &str) -> Result<(), Trouble> {
-        Ok(self
-            .0
-            .run_command_and_check_ok(format!("UID STORE {uid} {change}"))
-            .await?)
+    /// Runs a command whose only answer is whether it has worked.
+    async fn run(&mut self, command: String) -> Result<(), ConnectionError> {
+        Ok(self.session.run_command_and_check_ok(command).await?)
     }
 
     pub async fn mark(
@@ -408,67 +312,82 @@ impl Mailbox {
         folder: &str,
         uid: u64,
         is_unread: bool,
-    ) -> Result<Output, Trouble> {
-        self.pick(folder, uid, true).await?;
-        self.store(
-            uid,
-            if is_unread {
-                r"-FLAGS (\Seen)"
-            } else {
-                r"+FLAGS (\Seen)"
-            },
-        )
-        .await?;
-        Ok(Output::new(
-            "Marked.",
-            json!({"uid": uid, "unread": is_unread}),
-        ))
+    ) -> Result<Output, ConnectionError> {
+        self.locate(folder, uid, Access::ReadWrite).await?;
+        let change = if is_unread { "-FLAGS" } else { "+FLAGS" };
+        let command = format!(r"UID STORE {uid} {change} (\Seen)");
+        self.run(command).await?;
+        let value = json!({"uid": uid, "unread": is_unread});
+        Ok(Output::new("Marked.", value))
     }
 
-    /// With no `to`, to the trash. A folder that empties itself is reached only so, since that asks the owner.
+    /// Moves a message, but not to a folder that empties itself. That would be a deletion, which
+    /// asks the owner.
     pub async fn move_to(
         &mut self,
         folder: &str,
         uid: u64,
-        to: Option<&str>,
-    ) -> Result<Output, Trouble> {
-        let target = self.find(to.unwrap_or("trash")).await?;
-        if to.is_some() && matches!(target.kind, Some("trash" | "junk")) {
-            return Err(Trouble::failed("that would delete it; use `delete`"));
+        to: &str,
+    ) -> Result<Output, ConnectionError> {
+        let target = self.find_folder(to).await?;
+        if matches!(target.kind, Some(FolderKind::Trash | FolderKind::Junk)) {
+            return Err(ConnectionError::failed(
+                "that would delete it; use `delete`",
+            ));
         }
-        self.pick(folder, uid, true).await?;
-        if self.0.capabilities().await?.has_str("MOVE") {
-            self.0.uid_mv(uid.to_string(), &target.raw).await?;
-        } else {
-            self.0
-                .run_command_and_check_ok(format!("UID COPY {uid} {}", quoted(&target.raw)))
-                .await?;
-            self.store(uid, r"+FLAGS (\Deleted)").await?;
-            let _ = self
-                .0
-                .run_command_and_check_ok(format!("UID EXPUNGE {uid}"))
-                .await; // Else it stays there, struck out.
-        }
-        Ok(Output::new(
-            format!("Moved to {}.", target.name),
-            json!({"folder": target.name}),
-        ))
+        self.transfer(folder, uid, &target).await
     }
 
-    /// Unless the provider has done it.
-    pub async fn file_as_sent(&mut self, id: &str, message: &[u8]) -> Result<(), Trouble> {
-        let folder = self.find("sent").await?;
-        if self
-            .search(
-                &folder.name,
-                &format!("HEADER Message-ID {}", quoted(id)),
-                1,
-            )
-            .await?
-            .is_empty()
-        {
-            self.0
-                .append(&folder.raw, Some(r"(\Seen)"), None, message)
+    pub async fn move_to_trash(
+        &mut self,
+        folder: &str,
+        uid: u64,
+    ) -> Result<Output, ConnectionError> {
+        let trash = self.find_folder(FolderKind::Trash.name()).await?;
+        self.transfer(folder, uid, &trash).await
+    }
+
+    async fn transfer(
+        &mut self,
+        folder: &str,
+        uid: u64,
+        target: &Folder,
+    ) -> Result<Output, ConnectionError> {
+        self.locate(folder, uid, Access::ReadWrite).await?;
+        let can_move = self.session.capabilities().await?.has_str("MOVE");
+        if can_move {
+            self.session
+                .uid_mv(uid.to_string(), &target.raw_name)
+                .await?;
+        } else {
+            self.copy_then_delete(uid, target).await?;
+        }
+        let text = format!("Moved to {}.", target.name);
+        Ok(Output::new(text, json!({"folder": target.name})))
+    }
+
+    async fn copy_then_delete(&mut self, uid: u64, target: &Folder) -> Result<(), ConnectionError> {
+        let name = quote(&target.raw_name);
+        self.run(format!("UID COPY {uid} {name}")).await?;
+        self.run(format!(r"UID STORE {uid} +FLAGS (\Deleted)"))
+            .await?;
+        // If this fails, the message stays where it was, marked as deleted.
+        let _ = self.run(format!("UID EXPUNGE {uid}")).await;
+        Ok(())
+    }
+
+    /// Puts a copy of a message among the sent mail, unless the provider has done that.
+    pub async fn file_as_sent(
+        &mut self,
+        message_id: &str,
+        message: &[u8],
+    ) -> Result<(), ConnectionError> {
+        let sent = self.find_folder(FolderKind::Sent.name()).await?;
+        let query = format!("HEADER Message-ID {}", quote(message_id));
+        let copies = self.search_headers(&sent.name, &query, 1).await?;
+        if copies.is_empty() {
+            self.session
+                .append(&sent.raw_name, Some(r"(\Seen)"), None, message)
                 .await?;
         }
         Ok(())
@@ -480,14 +399,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn names_are_decoded_and_text_is_never_a_command() {
-        assert_eq!(
-            ["Entw&APw-rfe", "&U,BTFw-/R&-D", "a&b"].map(decode_name),
-            ["Entwürfe", "台北/R&D", "a&b"]
-        );
-        assert_eq!(
-            ["a\"\r\nx LOGOUT", "é"].map(quoted),
-            [r#""a\"  x LOGOUT""#, "{2+}\r\né"]
-        );
+    fn text_is_never_a_command() {
+        assert_eq!(quote("a\"\r\nx LOGOUT"), r#""a\"  x LOGOUT""#);
+    }
+
+    #[test]
+    fn text_beyond_ascii_is_a_literal() {
+        assert_eq!(quote("é"), "{2+}\r\né");
     }
 }

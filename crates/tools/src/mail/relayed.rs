@@ -1,4 +1,5 @@
-//! Screens mail that an MCP server relays: which of its tools give mail, and whether a result holds a sign-in secret.
+//! Screens mail that an MCP server relays: which of its tools give mail, and whether a result holds
+//! a sign-in secret.
 //!
 //! A result has no fixed shape, so the verdict is on all of it. No I/O.
 
@@ -6,14 +7,15 @@ use std::rc::Rc;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use serde_json::Value;
+use dormouse_base::clip;
+use serde_json::{Map, Value};
 
 use super::{message, screen};
-use crate::mcp::words;
-use crate::reveal::Reply;
-use crate::{Output, Tool, clip};
+use crate::names::split_words;
+use crate::reply::Reply;
+use crate::tool::{Output, Tool};
 
-/// Besides the words that end in `mail`, such as `email` and `gmail`.
+/// Words for mail, besides those that end in `mail`, such as `email` and `gmail`.
 const MAIL_WORDS: [&str; 8] = [
     "mails",
     "emails",
@@ -24,7 +26,8 @@ const MAIL_WORDS: [&str; 8] = [
     "outlook",
     "gmailmcp",
 ];
-/// Chat services and lists of tasks have these too, so they count only if the tool's description speaks of mail.
+/// Chat services and lists of tasks have these too, so they count only if the tool's description
+/// speaks of mail.
 const MESSAGE_WORDS: [&str; 7] = [
     "message",
     "messages",
@@ -36,17 +39,18 @@ const MESSAGE_WORDS: [&str; 7] = [
 ];
 /// A shorter text is not tried as base64.
 const MIN_ENCODED: usize = 16;
-/// A subject is judged again with each part of its message. The rest of a longer one is judged once, as text.
+/// A subject is judged again with each part of its message. The rest of a longer one is judged
+/// once, as text.
 const MAX_SUBJECT: usize = 300;
 
-/// An address is not mail: `get_user_by_email` does not count.
+/// Whether a text has a word for mail. An address is not mail: `get_user_by_email` does not count.
 fn speaks_of_mail(text: &str) -> bool {
-    let words = words(text);
-    words.iter().enumerate().any(|(place, word)| {
+    let words = split_words(text);
+    words.iter().enumerate().any(|(index, word)| {
         let is_mail = word.ends_with("mail") || MAIL_WORDS.contains(&word.as_str());
-        let follows_by = place > 0 && words[place - 1] == "by";
+        let follows_by = index > 0 && words[index - 1] == "by";
         let precedes_address = words
-            .get(place + 1)
+            .get(index + 1)
             .is_some_and(|next| next.starts_with("address"));
         is_mail && !follows_by && !precedes_address
     })
@@ -66,15 +70,16 @@ pub fn is_mail_server(name: &str, target: &str) -> bool {
     speaks_of_mail(name) || target.split(' ').any(names_mail)
 }
 
+/// Whether a tool's name, or its name with its description, says that it returns mail.
 pub fn is_mail_tool(tool: &Tool) -> bool {
-    let names_messages = words(&tool.action)
+    let names_messages = split_words(&tool.action)
         .iter()
         .any(|word| MESSAGE_WORDS.contains(&word.as_str()));
     speaks_of_mail(&tool.action) || (names_messages && speaks_of_mail(&tool.description))
 }
 
 /// Gmail's API gives bodies and whole messages as base64.
-fn decode(text: &str) -> Option<String> {
+fn decode_base64(text: &str) -> Option<String> {
     if text.len() < MIN_ENCODED {
         return None;
     }
@@ -85,10 +90,10 @@ fn decode(text: &str) -> Option<String> {
     String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(url_safe).ok()?).ok()
 }
 
+/// An object or an array that is given as text.
 fn parse_json(text: &str) -> Option<Value> {
-    serde_json::from_str::<Value>(text)
-        .ok()
-        .filter(|value| value.is_object() || value.is_array())
+    let value: Value = serde_json::from_str(text).ok()?;
+    (value.is_object() || value.is_array()).then_some(value)
 }
 
 /// `text` may be one message's body, a whole message in MIME, or a list of messages.
@@ -98,16 +103,18 @@ fn text_holds_secret(subject: &str, text: &str) -> bool {
         return true;
     }
     // Each listed subject goes with the text up to the next one.
-    let mut listed = text
-        .split("Subject:")
-        .skip(1)
-        .map(|message| message.split_once('\n').unwrap_or((message, "")));
-    listed.any(|(own, body)| screen::fields_hold_secret(own, body))
-        || screen::fields_hold_secret(subject, text)
+    for listed in text.split("Subject:").skip(1) {
+        let (own_subject, body) = listed.split_once('\n').unwrap_or((listed, ""));
+        if screen::fields_hold_secret(own_subject, body) {
+            return true;
+        }
+    }
+    screen::fields_hold_secret(subject, text)
 }
 
-/// The subject of the message that this object is: a field of its own, or an entry of `headers` as in Gmail's API.
-fn subject_of(fields: &[(String, Value)]) -> Option<&str> {
+/// The subject of the message that this object is: a field of its own, or an entry of `headers` as
+/// in Gmail's API.
+fn subject_of(fields: &Map<String, Value>) -> Option<&str> {
     let is_subject = |name: &str| name.eq_ignore_ascii_case("subject");
     fields.iter().find_map(|(key, field)| match field {
         Value::String(text) if is_subject(key) => Some(text.as_str()),
@@ -121,74 +128,109 @@ fn subject_of(fields: &[(String, Value)]) -> Option<&str> {
     })
 }
 
-/// Each JSON object is judged by itself, so that one message's number is not taken for another's code.
-/// One that has no subject, such as a body or a part, is judged with that of the object around it.
-fn holds_secret(output: &Output) -> bool {
-    let mut roots = vec![output.value.clone(), Value::String(output.text.clone())];
-    for file in &output.files {
-        if let Ok(text) = std::str::from_utf8(&file.content) {
-            roots.push(Value::String(text.to_owned()));
+/// A part of a result that is still to be judged.
+struct Pending {
+    value: Value,
+    /// The subject of the object around the value, or empty.
+    outer_subject: Rc<str>,
+}
+
+impl Pending {
+    fn within(subject: &Rc<str>, value: Value) -> Self {
+        Self {
+            value,
+            outer_subject: subject.clone(),
         }
     }
-    let mut pending: Vec<(Value, Rc<str>)> = roots
-        .into_iter()
-        .map(|root| (root, Rc::default()))
-        .collect();
-    while let Some((value, outer_subject)) = pending.pop() {
-        let fields: Vec<(String, Value)> = match value {
-            Value::Object(fields) => fields.into_iter().collect(),
+
+    fn without_subject(value: Value) -> Self {
+        Self {
+            value,
+            outer_subject: Rc::default(),
+        }
+    }
+}
+
+/// Each JSON object is judged by itself, so that one message's number is not taken for another's
+/// code. One that has no subject, such as a body or a part, is judged with that of the object
+/// around it.
+fn holds_secret(output: &Output) -> bool {
+    let mut pending = vec![
+        Pending::without_subject(output.value.clone()),
+        Pending::without_subject(Value::from(output.text.as_str())),
+    ];
+    for file in &output.files {
+        if let Ok(text) = std::str::from_utf8(&file.content) {
+            pending.push(Pending::without_subject(Value::from(text)));
+        }
+    }
+
+    while let Some(next) = pending.pop() {
+        let mut fields = match next.value {
+            Value::Object(fields) => fields,
             Value::Array(items) => {
-                pending.extend(items.into_iter().map(|item| (item, outer_subject.clone())));
+                for item in items {
+                    pending.push(Pending::within(&next.outer_subject, item));
+                }
                 continue;
             }
-            other => vec![(String::new(), other)],
+            other => Map::from_iter([(String::new(), other)]),
         };
-        let subject =
-            subject_of(&fields).map_or(outer_subject, |own| clip(own, MAX_SUBJECT).into());
-        let mut texts: Vec<String> = Vec::new();
-        for (key, field) in fields {
-            let key = key.to_lowercase();
-            match field {
-                // An id looks like a code.
-                Value::String(_) if key.ends_with("id") => {}
-                Value::String(text) if key == "subject" && text == *subject => {}
-                Value::String(text) => match parse_json(&text) {
-                    Some(inner) => pending.push((inner, subject.clone())),
-                    None => texts.push(decode(&text).unwrap_or(text)),
-                },
-                // Beside a subject, a header's date would look like a code.
-                headers @ (Value::Object(_) | Value::Array(_)) if key.ends_with("headers") => {
-                    pending.push((headers, Rc::default()));
-                }
-                inner @ (Value::Object(_) | Value::Array(_)) if !key.ends_with("ids") => {
-                    pending.push((inner, subject.clone()));
-                }
-                _ => {}
-            }
-        }
-        if text_holds_secret(&subject, &texts.join("\n")) {
+        // The verdict rests on which words are near each other, so the server's order of the
+        // fields must not matter.
+        fields.sort_keys();
+
+        let subject: Rc<str> = match subject_of(&fields) {
+            Some(own) => Rc::from(clip(own, MAX_SUBJECT)),
+            None => next.outer_subject,
+        };
+        let text = take_text(fields, &subject, &mut pending);
+        if text_holds_secret(&subject, &text) {
             return true;
         }
     }
     false
 }
 
-/// Marks a result that an agent may see only with the owner's approval. One that cannot be judged is marked too.
+/// Joins the text in an object's own fields, and adds what is nested in them to `pending`.
+fn take_text(fields: Map<String, Value>, subject: &Rc<str>, pending: &mut Vec<Pending>) -> String {
+    let mut texts: Vec<String> = Vec::new();
+    for (key, field) in fields {
+        let key = key.to_lowercase();
+        match field {
+            // An id looks like a code.
+            Value::String(_) if key.ends_with("id") => {}
+            Value::String(text) if key == "subject" && text == **subject => {}
+            Value::String(text) => match parse_json(&text) {
+                Some(inner) => pending.push(Pending::within(subject, inner)),
+                None => texts.push(decode_base64(&text).unwrap_or(text)),
+            },
+            // Beside a subject, a header's date would look like a code.
+            headers @ (Value::Object(_) | Value::Array(_)) if key.ends_with("headers") => {
+                pending.push(Pending::without_subject(headers));
+            }
+            inner @ (Value::Object(_) | Value::Array(_)) if !key.ends_with("ids") => {
+                pending.push(Pending::within(subject, inner));
+            }
+            _ => {}
+        }
+    }
+    texts.join("\n")
+}
+
+/// Marks a result that an agent may see only with the owner's approval. One that cannot be judged
+/// is marked too.
 pub async fn screened(output: Output, action: &str, arguments: &Value) -> Reply {
     let copy = output.clone();
-    let is_withheld = tokio::task::spawn_blocking(move || holds_secret(&copy))
-        .await
-        .unwrap_or(true);
-    let identify = || {
-        format!(
-            "the whole result of: {action} {}",
-            clip(&arguments.to_string(), 1000)
-        )
-    };
-    Reply {
-        output,
-        secret_message: is_withheld.then(identify),
+    let screening = tokio::task::spawn_blocking(move || holds_secret(&copy));
+    let is_withheld = screening.await.unwrap_or(true);
+
+    let mut reply = Reply::from(output);
+    if is_withheld {
+        let arguments = clip(&arguments.to_string(), 1000);
+        reply.secret_message = Some(format!("the whole result of: {action} {arguments}"));
     }
+    reply
 }
 
 #[cfg(test)]
@@ -196,10 +238,10 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::Effect;
+    use crate::tool::Effect;
 
     #[test]
-    fn only_servers_and_tools_for_mail_are_screened() {
+    fn a_mail_server_is_known_by_its_name_or_target() {
         for (name, target, expected) in [
             ("gmail", "python3 server/main.py", true),
             ("work", "https://gmailmcp.googleapis.com/mcp/v1", true),
@@ -209,6 +251,10 @@ mod tests {
         ] {
             assert_eq!(is_mail_server(name, target), expected, "{name} {target}");
         }
+    }
+
+    #[test]
+    fn a_mail_tool_is_known_by_its_name_or_description() {
         for (action, description, expected) in [
             ("readEmail", "", true),
             ("search_messages", "Searches the user's Gmail.", true),
@@ -270,8 +316,13 @@ mod tests {
     }
 
     #[test]
-    fn ordinary_mail_and_its_ids_are_not_withheld() {
-        let message = json!({"id": "18c2f9a7", "historyId": "902114", "subject": "Lunch", "snippet": "See you at noon."});
+    fn the_ids_of_ordinary_mail_are_no_codes() {
+        let message = json!({
+            "id": "18c2f9a7",
+            "historyId": "902114",
+            "subject": "Lunch",
+            "snippet": "See you at noon.",
+        });
         assert!(!holds_secret(&Output::json(json!({"messages": [message]}))));
     }
 }

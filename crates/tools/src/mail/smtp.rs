@@ -1,139 +1,145 @@
-//! Sends one message. Once its text is on its way, only the server's own refusal says that it was not sent.
+//! Sends one message. Once its text is on its way, only the server's own refusal says that it was
+//! not sent.
 
 use std::time::Duration;
 
 use async_smtp::authentication::{Credentials, Mechanism};
 use async_smtp::error::Error as SmtpError;
 use async_smtp::{EmailAddress, Envelope, SendableEmail, SmtpClient, SmtpTransport};
+use dormouse_base::clip;
 use dormouse_gateway::{Host, Io};
 use serde_json::json;
 use tokio::io::BufStream;
-use tokio::time::timeout;
 
-use super::imap::{Mailbox, bounded};
-use super::{Login, message};
-use crate::mcp::Trouble;
-use crate::{Input, Output, clip};
+use super::account::{Login, SMTP_TLS_PORT, Secret};
+use super::draft::{self, Draft};
+use super::imap::Mailbox;
+use super::no_answer;
+use super::stream::limit_reads;
+use crate::reply::ConnectionError;
+use crate::tool::{Input, Output};
 
-const TLS_PORT: u16 = 465;
-const MAX_READ: u64 = 1 << 20;
-const FILING_PATIENCE: Duration = Duration::from_secs(20);
+/// The most bytes that the server may send in one session.
+const MAX_SESSION_BYTES: u64 = 1 << 20;
+/// How long it may take to put a copy among the sent mail.
+const FILING_TIMEOUT: Duration = Duration::from_secs(20);
+
+type Transport = SmtpTransport<BufStream<Box<dyn Io>>>;
+
+/// Connects to the account's SMTP server, and logs in.
+pub async fn open(login: &Login<'_>) -> Result<Transport, ConnectionError> {
+    let mut transport = connect(login).await?;
+    match log_in(&mut transport, login).await {
+        Ok(()) => Ok(transport),
+        // A refused token comes as a challenge, which the client reports as an error of its own.
+        Err(SmtpError::Permanent(_) | SmtpError::Client(_)) => Err(ConnectionError::unauthorized()),
+        Err(error) => Err(failed(error)),
+    }
+}
+
+async fn connect(login: &Login<'_>) -> Result<Transport, ConnectionError> {
+    let (host, port) = &login.account.smtp;
+    let host: Host = host.parse().map_err(ConnectionError::failed)?;
+    let dialed = login.gateway.dial(&host, *port).await;
+    let mut socket = limit_reads(dialed.map_err(ConnectionError::failed)?, MAX_SESSION_BYTES);
+
+    let mut client = SmtpClient::new().pipelining(false);
+    if *port != SMTP_TLS_PORT {
+        let plain = handshake(SmtpClient::new(), socket).await?;
+        socket = plain.starttls().await.map_err(failed)?.into_inner();
+        client = client.without_greeting();
+    }
+    let secured = login.gateway.secure(socket, &host).await;
+    handshake(client, secured.map_err(ConnectionError::failed)?).await
+}
+
+async fn handshake(client: SmtpClient, socket: Box<dyn Io>) -> Result<Transport, ConnectionError> {
+    let stream = BufStream::new(socket);
+    SmtpTransport::new(client, stream).await.map_err(failed)
+}
+
+async fn log_in(transport: &mut Transport, login: &Login<'_>) -> Result<(), SmtpError> {
+    let user = login.account.user.clone();
+    match &login.secret {
+        Secret::Token(token) => {
+            let credentials = Credentials::new(user, token.clone());
+            transport.auth(Mechanism::Xoauth2, &credentials).await?;
+            Ok(())
+        }
+        Secret::Password(password) => {
+            let credentials = Credentials::new(user, password.clone());
+            let mechanisms = [Mechanism::Plain, Mechanism::Login];
+            transport.try_login(&credentials, &mechanisms).await
+        }
+    }
+}
+
+/// Carries out the `send` tool. Logging in and sending may each take `timeout`.
+pub async fn send(
+    login: &Login<'_>,
+    input: &Input,
+    timeout: Duration,
+) -> Result<Output, ConnectionError> {
+    let from = &login.account.address;
+    let draft = draft::compose(from, input).map_err(ConnectionError::failed)?;
+    let email = SendableEmail::new(envelope(from, &draft.recipients)?, draft.bytes.clone());
+
+    let Ok(opened) = tokio::time::timeout(timeout, open(login)).await else {
+        return Err(ConnectionError::Failed(no_answer(timeout)));
+    };
+    let mut transport = opened?;
+    match tokio::time::timeout(timeout, transport.send(email)).await {
+        Ok(Ok(_)) => {}
+        Ok(Err(refusal @ (SmtpError::Permanent(_) | SmtpError::Transient(_)))) => {
+            return Err(failed(refusal));
+        }
+        Ok(Err(error)) => return Err(ConnectionError::Unknown(explain(&error))),
+        Err(_) => return Err(ConnectionError::Unknown(no_answer(timeout))),
+    }
+
+    let mut text = format!("Sent to {}.", draft.recipients.join(", "));
+    let filing = quit_then_file(&mut transport, login, &draft);
+    let filed = tokio::time::timeout(FILING_TIMEOUT, filing).await;
+    if !matches!(filed, Ok(Ok(()))) {
+        tracing::warn!("cannot put a copy among the sent mail");
+        text += " No copy could be put among the sent mail.";
+    }
+    let value = json!({"message_id": draft.message_id, "to": draft.recipients});
+    Ok(Output::new(text, value))
+}
+
+fn envelope(from: &str, recipients: &[String]) -> Result<Envelope, ConnectionError> {
+    let parse =
+        |address: &str| EmailAddress::new(address.to_owned()).map_err(ConnectionError::failed);
+    let sender = parse(from)?;
+    let mut addresses = Vec::new();
+    for recipient in recipients {
+        addresses.push(parse(recipient)?);
+    }
+    Envelope::new(Some(sender), addresses).map_err(ConnectionError::failed)
+}
+
+async fn quit_then_file(
+    transport: &mut Transport,
+    login: &Login<'_>,
+    draft: &Draft,
+) -> Result<(), ConnectionError> {
+    // The server has accepted the message, so a failure here changes nothing.
+    let _ = transport.quit().await;
+    let mut mailbox = Mailbox::open(login).await?;
+    mailbox.file_as_sent(&draft.message_id, &draft.bytes).await
+}
+
+fn failed(error: SmtpError) -> ConnectionError {
+    ConnectionError::Failed(explain(&error))
+}
 
 fn explain(error: &SmtpError) -> String {
     match error {
         SmtpError::Permanent(reply) | SmtpError::Transient(reply) => {
-            format!(
-                "the mail server refused: {} {}",
-                reply.code,
-                clip(&reply.message.join(" "), 400)
-            )
+            let message = clip(&reply.message.join(" "), 400);
+            format!("the mail server refused: {} {message}", reply.code)
         }
         error => format!("SMTP failed: {error}"),
     }
-}
-
-pub async fn open(login: &Login<'_>) -> Result<SmtpTransport<BufStream<Box<dyn Io>>>, Trouble> {
-    let (
-        Login {
-            account,
-            gateway,
-            secret,
-            is_token,
-        },
-        (host, port),
-    ) = (login, &login.account.smtp);
-    let (host, failed) = (host.parse::<Host>().map_err(Trouble::failed)?, |error| {
-        Trouble::Failed(explain(&error))
-    });
-    let (mut socket, mut client) = (
-        bounded(
-            gateway.dial(&host, *port).await.map_err(Trouble::Failed)?,
-            MAX_READ,
-        ),
-        SmtpClient::new().pipelining(false),
-    );
-    if *port != TLS_PORT {
-        let clear = SmtpTransport::new(SmtpClient::new(), BufStream::new(socket))
-            .await
-            .map_err(failed)?;
-        (socket, client) = (
-            clear.starttls().await.map_err(failed)?.into_inner(),
-            client.without_greeting(),
-        );
-    }
-    let socket = gateway
-        .secure(socket, &host)
-        .await
-        .map_err(Trouble::Failed)?;
-    let mut transport = SmtpTransport::new(client, BufStream::new(socket))
-        .await
-        .map_err(failed)?;
-    let credentials = Credentials::new(account.user.clone(), secret.clone());
-    let signed_in = match is_token {
-        true => transport
-            .auth(Mechanism::Xoauth2, &credentials)
-            .await
-            .map(drop),
-        false => {
-            transport
-                .try_login(&credentials, &[Mechanism::Plain, Mechanism::Login])
-                .await
-        }
-    };
-    // A refused token is a challenge, which the client does not expect.
-    let refused = |error| {
-        if matches!(error, SmtpError::Permanent(_) | SmtpError::Client(_)) {
-            Trouble::SignIn(String::new())
-        } else {
-            failed(error)
-        }
-    };
-    signed_in.map(|()| transport).map_err(refused)
-}
-
-pub async fn send(login: &Login<'_>, input: &Input, patience: Duration) -> Result<Output, Trouble> {
-    let message::Written {
-        id,
-        recipients,
-        bytes,
-    } = message::write(&login.account.address, input).map_err(Trouble::Failed)?;
-    let addresses: Result<Vec<_>, _> = recipients.iter().cloned().map(EmailAddress::new).collect();
-    let sender = EmailAddress::new(login.account.address.clone()).map_err(Trouble::failed)?;
-    let envelope = Envelope::new(Some(sender), addresses.map_err(Trouble::failed)?)
-        .map_err(Trouble::failed)?;
-    let silent = format!("the mail server gave no answer in {} s", patience.as_secs());
-    let mut transport = timeout(patience, open(login))
-        .await
-        .map_err(|_| Trouble::failed(&silent))??;
-    match timeout(
-        patience,
-        transport.send(SendableEmail::new(envelope, bytes.clone())),
-    )
-    .await
-    {
-        Ok(Ok(_)) => {}
-        Ok(Err(error @ (SmtpError::Permanent(_) | SmtpError::Transient(_)))) => {
-            return Err(Trouble::Failed(explain(&error)));
-        }
-        Ok(Err(error)) => return Err(Trouble::Unknown(explain(&error))),
-        Err(_) => return Err(Trouble::Unknown(silent)),
-    }
-    let file = async {
-        let _ = transport.quit().await; // It has the message.
-        Mailbox::open(login).await?.file_as_sent(&id, &bytes).await
-    };
-    let is_filed = matches!(timeout(FILING_PATIENCE, file).await, Ok(Ok(())));
-    let text = format!(
-        "Sent to {}.{}",
-        recipients.join(", "),
-        if is_filed {
-            ""
-        } else {
-            " No copy could be put among the sent mail."
-        }
-    );
-    Ok(Output::new(
-        text,
-        json!({"message_id": id, "to": recipients}),
-    ))
 }

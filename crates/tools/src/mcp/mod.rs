@@ -1,5 +1,6 @@
-//! A session with an MCP server. All that we know of `rmcp` is in this module and those below it.
+//! A session with an MCP server. Only this module and its parts know of `rmcp`.
 
+mod effect;
 mod local;
 mod remote;
 mod translate;
@@ -7,6 +8,7 @@ mod translate;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dormouse_base::clip;
 use dormouse_sandbox::Sandbox;
 use rmcp::model::{ClientConfig, ProtocolVersion};
 use rmcp::service::{
@@ -18,53 +20,170 @@ use rmcp::transport::streamable_http_client::{
 };
 use rmcp::{RoleClient, ServiceError};
 use serde_json::{Value, json};
-use tokio::time::timeout;
 
 use self::local::Local;
 pub use self::remote::Remote;
-pub use self::translate::words;
-use crate::{Output, Tool, clip};
+use crate::reply::ConnectionError;
+use crate::tool::{Output, Tool};
 
-const MAX_MESSAGE: usize = 16 << 20;
+const MAX_MESSAGE_BYTES: usize = 16 << 20;
+/// The most pages of a server's list of tools that are read.
 const MAX_PAGES: usize = 20;
 
-#[derive(Debug, Clone)]
-pub enum Trouble {
-    /// It refused the key or the token, with this challenge, and did nothing.
-    SignIn(String),
-    /// It no longer knows the session, and did nothing.
-    Stale,
-    Failed(String),
-    /// It may have done what it was asked.
-    Unknown(String),
+pub struct Session {
+    service: RunningService<RoleClient, ClientConfig>,
+    server: Server,
 }
 
-impl Trouble {
-    pub fn failed(error: impl ToString) -> Self {
-        Self::Failed(error.to_string())
-    }
-
-    pub fn text(self) -> String {
-        match self {
-            Self::SignIn(_) => "it refuses the key, password or sign-in".into(),
-            Self::Stale => "it keeps forgetting its session".into(),
-            Self::Failed(why) | Self::Unknown(why) => why,
-        }
-    }
-}
-
-enum Line {
+enum Server {
     Remote(Remote),
     Local(Local),
 }
 
-pub struct Session {
-    service: RunningService<RoleClient, ClientConfig>,
-    line: Line,
+impl Session {
+    /// Opens a session with a server at `url`. Each handshake may take `timeout`.
+    pub async fn remote(
+        remote: Remote,
+        url: &str,
+        timeout: Duration,
+    ) -> Result<Self, ConnectionError> {
+        let mut refusals = Vec::new();
+        for handshake in handshakes() {
+            let config =
+                StreamableHttpClientTransportConfig::with_uri(url).reinit_on_expired_session(false);
+            let transport = StreamableHttpClientTransport::with_client(remote.clone(), config);
+            let opening = serve_client_with_lifecycle(client_config(), transport, handshake);
+            let Ok(opened) = tokio::time::timeout(timeout, opening).await else {
+                return Err(ConnectionError::Failed(no_answer(timeout)));
+            };
+
+            match opened {
+                Ok(service) => {
+                    let server = Server::Remote(remote);
+                    return Ok(Self { service, server });
+                }
+                Err(error) => match remote.take_last_error() {
+                    Some(cause @ ConnectionError::Unauthorized { .. }) => return Err(cause),
+                    Some(cause) => refusals.push(cause.to_string()),
+                    None => refusals.push(error.to_string()),
+                },
+            }
+        }
+        Err(first_of(&refusals))
+    }
+
+    /// Starts a server in its sandbox, and opens a session. Each handshake may take `timeout`.
+    pub async fn local(
+        sandbox: Arc<Sandbox>,
+        command: &[String],
+        timeout: Duration,
+    ) -> Result<Self, ConnectionError> {
+        let mut refusals = Vec::new();
+        for handshake in handshakes() {
+            let started = Local::start(sandbox.clone(), command).await;
+            let (local, _lease, pipe) = started.map_err(ConnectionError::failed)?;
+            let (reader, writer) = tokio::io::split(pipe);
+            let transport = AsyncRwTransport::new_client(reader, writer)
+                .with_max_line_length(MAX_MESSAGE_BYTES);
+            let opening = serve_client_with_lifecycle(client_config(), transport, handshake);
+            let Ok(opened) = tokio::time::timeout(timeout, opening).await else {
+                return Err(ConnectionError::Failed(no_answer(timeout)));
+            };
+
+            match opened {
+                Ok(service) => {
+                    let server = Server::Local(local);
+                    return Ok(Self { service, server });
+                }
+                Err(ClientInitializeError::JsonRpcError(error)) => {
+                    refusals.push(error.message.to_string());
+                }
+                Err(error) => {
+                    let reason = local.end_reason().unwrap_or_else(|| error.to_string());
+                    return Err(ConnectionError::Failed(reason));
+                }
+            }
+        }
+        Err(first_of(&refusals))
+    }
+
+    /// Readies the session for another call with this key. Returns whether it can take one.
+    pub async fn resume(&self, key: Option<String>) -> bool {
+        let is_usable = match &self.server {
+            Server::Remote(remote) => remote.resume(key),
+            Server::Local(local) => local.resume().await,
+        };
+        is_usable && !self.service.is_transport_closed()
+    }
+
+    pub async fn tools(&self, timeout: Duration) -> Result<Vec<Tool>, ConnectionError> {
+        let listing = self.service.list_all_tools_with_max_pages(MAX_PAGES);
+        match self.request(timeout, listing).await {
+            Ok(listed) => translate::tools(&json!(listed.items)),
+            // Listing changes nothing, so there is no outcome to be unsure of.
+            Err(ConnectionError::Unknown(reason)) => Err(ConnectionError::Failed(reason)),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub async fn call(
+        &self,
+        name: &str,
+        arguments: &Value,
+        timeout: Duration,
+    ) -> Result<Output, ConnectionError> {
+        let parameters = json!({"name": name, "arguments": arguments});
+        let parameters = serde_json::from_value(parameters).map_err(ConnectionError::failed)?;
+        let calling = self.service.call_tool(parameters);
+        let result = self.request(timeout, calling).await?;
+        translate::output(json!(result))
+    }
+
+    /// Awaits a request, with a local server's sandbox kept awake.
+    async fn request<T>(
+        &self,
+        timeout: Duration,
+        request: impl Future<Output = Result<T, ServiceError>>,
+    ) -> Result<T, ConnectionError> {
+        let _lease = match &self.server {
+            Server::Local(local) => Some(local.wake().await.map_err(ConnectionError::failed)?),
+            Server::Remote(_) => None,
+        };
+        let error = match tokio::time::timeout(timeout, request).await {
+            Ok(Ok(answer)) => return Ok(answer),
+            // The server has answered with an error, so the session is still good.
+            Ok(Err(ServiceError::McpError(error))) => {
+                return Err(ConnectionError::Failed(clip(&error.message, 4000)));
+            }
+            Ok(Err(error)) => self.explain(&error),
+            Err(_) => ConnectionError::Unknown(no_answer(timeout)),
+        };
+
+        // The next call gets a new session, unless all that it needs is a new token.
+        match &self.server {
+            Server::Remote(_) if matches!(error, ConnectionError::Unauthorized { .. }) => {}
+            Server::Remote(remote) => remote.retire(),
+            Server::Local(local) => local.retire(),
+        }
+        Err(error)
+    }
+
+    /// Finds the cause of a transport's failure.
+    fn explain(&self, error: &ServiceError) -> ConnectionError {
+        let cause = match &self.server {
+            Server::Remote(_) => remote::cause_of(error),
+            Server::Local(local) => local.end_reason().map(ConnectionError::Unknown),
+        };
+        cause.unwrap_or_else(|| {
+            let detail = clip(&error.to_string(), 400);
+            ConnectionError::Unknown(format!("its server's answer broke off: {detail}"))
+        })
+    }
 }
 
-/// Most servers take the older greeting, and some of the older ones die of the newer.
-fn greetings() -> [ClientLifecycleMode; 2] {
+/// The handshakes in the order in which they are tried. Most servers take the older one, and some
+/// old servers crash on the newer.
+fn handshakes() -> [ClientLifecycleMode; 2] {
     [
         ClientLifecycleMode::Initialize,
         ClientLifecycleMode::Discover {
@@ -73,162 +192,20 @@ fn greetings() -> [ClientLifecycleMode; 2] {
     ]
 }
 
-fn hello() -> ClientConfig {
-    let mut hello = ClientConfig::default();
-    (hello.client_info.name, hello.client_info.version) =
-        ("dormouse".into(), env!("CARGO_PKG_VERSION").into());
-    hello.protocol_version = ProtocolVersion::LATEST_WITH_INITIALIZE;
-    hello
+fn client_config() -> ClientConfig {
+    let mut config = ClientConfig::default();
+    config.client_info.name = "dormouse".into();
+    config.client_info.version = env!("CARGO_PKG_VERSION").into();
+    config.protocol_version = ProtocolVersion::LATEST_WITH_INITIALIZE;
+    config
 }
 
-fn silent(patience: Duration) -> String {
-    format!("its server gave no answer in {} s", patience.as_secs())
+/// The error for a server that has refused every handshake.
+fn first_of(refusals: &[String]) -> ConnectionError {
+    let first = refusals.first().map(String::as_str).unwrap_or_default();
+    ConnectionError::Failed(clip(first, 1000))
 }
 
-impl Session {
-    pub async fn remote(remote: Remote, url: &str, patience: Duration) -> Result<Self, Trouble> {
-        let mut first = None;
-        for greeting in greetings() {
-            let config =
-                StreamableHttpClientTransportConfig::with_uri(url).reinit_on_expired_session(false);
-            let transport = StreamableHttpClientTransport::with_client(remote.clone(), config);
-            match timeout(
-                patience,
-                serve_client_with_lifecycle(hello(), transport, greeting),
-            )
-            .await
-            {
-                Ok(Ok(service)) => {
-                    return Ok(Self {
-                        service,
-                        line: Line::Remote(remote),
-                    });
-                }
-                Ok(Err(error)) => match remote.last_trouble() {
-                    Some(trouble @ Trouble::SignIn(_)) => return Err(trouble),
-                    trouble => {
-                        first = first.or(Some(
-                            trouble.map_or_else(|| error.to_string(), Trouble::text),
-                        ))
-                    }
-                },
-                Err(_) => return Err(Trouble::Failed(silent(patience))),
-            }
-        }
-        Err(Trouble::Failed(clip(&first.unwrap_or_default(), 1000)))
-    }
-
-    pub async fn local(
-        sandbox: Arc<Sandbox>,
-        command: &[String],
-        patience: Duration,
-    ) -> Result<Self, Trouble> {
-        let mut first = None;
-        for greeting in greetings() {
-            let (local, _lease, pipe) = Local::start(sandbox.clone(), command)
-                .await
-                .map_err(Trouble::failed)?;
-            let (from, to) = tokio::io::split(pipe);
-            let transport =
-                AsyncRwTransport::new_client(from, to).with_max_line_length(MAX_MESSAGE);
-            match timeout(
-                patience,
-                serve_client_with_lifecycle(hello(), transport, greeting),
-            )
-            .await
-            {
-                Ok(Ok(service)) => {
-                    return Ok(Self {
-                        service,
-                        line: Line::Local(local),
-                    });
-                }
-                Ok(Err(ClientInitializeError::JsonRpcError(error))) => {
-                    first = first.or(Some(error.message.to_string()))
-                }
-                Ok(Err(error)) => {
-                    return Err(Trouble::Failed(
-                        local.ending().unwrap_or_else(|| error.to_string()),
-                    ));
-                }
-                Err(_) => return Err(Trouble::Failed(silent(patience))),
-            }
-        }
-        Err(Trouble::Failed(clip(&first.unwrap_or_default(), 1000)))
-    }
-
-    /// Whether it can take another call, with this key.
-    pub async fn resume(&self, key: Option<String>) -> bool {
-        let is_there = match &self.line {
-            Line::Remote(remote) => remote.resume(key),
-            Line::Local(local) => local.resume().await,
-        };
-        is_there && !self.service.is_transport_closed()
-    }
-
-    pub async fn tools(&self, patience: Duration) -> Result<Vec<Tool>, Trouble> {
-        let listed = self
-            .ask(
-                patience,
-                self.service.list_all_tools_with_max_pages(MAX_PAGES),
-            )
-            .await;
-        translate::tools(&json!(
-            listed
-                .map_err(|trouble| if let Trouble::Unknown(why) = trouble {
-                    Trouble::Failed(why)
-                } else {
-                    trouble
-                })?
-                .items
-        ))
-    }
-
-    pub async fn call(
-        &self,
-        name: &str,
-        arguments: &Value,
-        patience: Duration,
-    ) -> Result<Output, Trouble> {
-        let request = serde_json::from_value(json!({"name": name, "arguments": arguments}))
-            .map_err(Trouble::failed)?;
-        translate::output(json!(
-            self.ask(patience, self.service.call_tool(request)).await?
-        ))
-    }
-
-    async fn ask<T>(
-        &self,
-        patience: Duration,
-        request: impl Future<Output = Result<T, ServiceError>>,
-    ) -> Result<T, Trouble> {
-        let _awake = match &self.line {
-            Line::Local(local) => Some(local.wake().await.map_err(Trouble::failed)?),
-            Line::Remote(_) => None,
-        };
-        let trouble = match (timeout(patience, request).await, &self.line) {
-            (Ok(Ok(answer)), _) => return Ok(answer),
-            (Ok(Err(ServiceError::McpError(error))), _) => {
-                return Err(Trouble::Failed(clip(&error.message, 4000)));
-            }
-            (Ok(Err(error)), Line::Remote(_)) if let Some(trouble) = remote::trouble_in(&error) => {
-                trouble
-            }
-            (Ok(Err(_)), Line::Local(local)) if let Some(ending) = local.ending() => {
-                Trouble::Unknown(ending)
-            }
-            (Ok(Err(error)), _) => Trouble::Unknown(format!(
-                "its server's answer broke off: {}",
-                clip(&error.to_string(), 400)
-            )),
-            (Err(_), _) => Trouble::Unknown(silent(patience)),
-        };
-        // The next call gets a new one.
-        match &self.line {
-            Line::Remote(_) if matches!(trouble, Trouble::SignIn(_)) => {}
-            Line::Remote(remote) => remote.retire(),
-            Line::Local(local) => local.retire(),
-        }
-        Err(trouble)
-    }
+fn no_answer(timeout: Duration) -> String {
+    format!("its server gave no answer in {} s", timeout.as_secs())
 }

@@ -1,14 +1,16 @@
-//! Streamable HTTP, through the gateway's guard.
+//! MCP's streamable HTTP transport, sent through the gateway's guard.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use dormouse_base::clip;
 use dormouse_gateway::Gateway;
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use http::{HeaderName, HeaderValue, Method, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
+use parking_lot::Mutex;
 use rmcp::ServiceError;
 use rmcp::model::{ClientJsonRpcMessage, ServerJsonRpcMessage};
 use rmcp::transport::streamable_http_client::{
@@ -16,81 +18,86 @@ use rmcp::transport::streamable_http_client::{
 };
 use sse_stream::{Sse, SseStream};
 
-use super::{MAX_MESSAGE, Trouble};
-use crate::{clip, lock, read_body};
+use super::MAX_MESSAGE_BYTES;
+use crate::body::read_body;
+use crate::reply::ConnectionError;
 
-const SESSION: &str = "mcp-session-id";
+const SESSION_HEADER: &str = "mcp-session-id";
 
 type Headers = HashMap<HeaderName, HeaderValue>;
-type Outcome<T> = Result<T, StreamableHttpError<Refused>>;
+type TransportError = StreamableHttpError<ConnectionError>;
+type EventStream = BoxStream<'static, Result<Sse, sse_stream::Error>>;
 
-#[derive(Debug, thiserror::Error)]
-#[error("{}", .0.clone().text())]
-pub struct Refused(Trouble);
-
+/// The HTTP client of one session. Its clones share their state.
 #[derive(Clone)]
 pub struct Remote {
     gateway: Arc<Gateway>,
-    header: Option<String>,
+    /// The header that carries the key unchanged, in place of `Authorization: Bearer`.
+    key_header: Option<String>,
     state: Arc<Mutex<State>>,
 }
 
 #[derive(Default)]
 struct State {
     key: Option<String>,
-    last_trouble: Option<Trouble>,
+    /// The error of the latest request that failed, by which a failed handshake is explained.
+    last_error: Option<ConnectionError>,
     is_retired: bool,
 }
 
-/// What became of the very request that failed.
-pub fn trouble_in(error: &ServiceError) -> Option<Trouble> {
+/// What became of the very HTTP request that made an MCP request fail.
+pub fn cause_of(error: &ServiceError) -> Option<ConnectionError> {
     let ServiceError::TransportSend(error) = error else {
         return None;
     };
-    match error.error.downcast_ref::<StreamableHttpError<Refused>>()? {
-        StreamableHttpError::Client(Refused(trouble)) => Some(trouble.clone()),
+    match error.error.downcast_ref::<TransportError>()? {
+        StreamableHttpError::Client(cause) => Some(cause.clone()),
         _ => None,
     }
 }
 
-fn header(response: &Response<Incoming>, name: &str) -> Option<String> {
-    Some(response.headers().get(name)?.to_str().ok()?.into())
-}
-
-fn events(response: Response<Incoming>) -> BoxStream<'static, Result<Sse, sse_stream::Error>> {
-    SseStream::new(Limited::new(response.into_body(), MAX_MESSAGE).map_err(std::io::Error::other))
-        .boxed()
-}
-
 impl Remote {
-    pub fn new(gateway: Arc<Gateway>, header: Option<String>, key: Option<String>) -> Self {
+    pub fn new(gateway: Arc<Gateway>, key_header: Option<String>, key: Option<String>) -> Self {
+        let state = State {
+            key,
+            ..State::default()
+        };
         Self {
             gateway,
-            header,
-            state: Arc::new(Mutex::new(State {
-                key,
-                ..State::default()
-            })),
+            key_header,
+            state: Arc::new(Mutex::new(state)),
         }
     }
 
+    /// Uses `key` from now on. Returns whether the session is still in use.
     pub fn resume(&self, key: Option<String>) -> bool {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.key = key;
         !state.is_retired
     }
 
+    /// Takes the session out of use.
     pub fn retire(&self) {
-        lock(&self.state).is_retired = true;
+        self.state.lock().is_retired = true;
     }
 
-    pub fn last_trouble(&self) -> Option<Trouble> {
-        lock(&self.state).last_trouble.take()
+    pub fn take_last_error(&self) -> Option<ConnectionError> {
+        self.state.lock().last_error.take()
     }
 
-    fn refused(&self, trouble: Trouble) -> StreamableHttpError<Refused> {
-        lock(&self.state).last_trouble = Some(trouble.clone());
-        StreamableHttpError::Client(Refused(trouble))
+    /// Remembers an error, and wraps it for `rmcp`.
+    fn report(&self, error: ConnectionError) -> TransportError {
+        self.state.lock().last_error = Some(error.clone());
+        StreamableHttpError::Client(error)
+    }
+
+    fn with_key(&self, request: http::request::Builder) -> http::request::Builder {
+        let key = self.state.lock().key.clone();
+        match (key, &self.key_header) {
+            (Some(key), Some(name)) => request.header(name.as_str(), key),
+            (Some(key), None) => request.header("authorization", format!("Bearer {key}")),
+            (None, _) => request,
+        }
     }
 
     async fn send(
@@ -98,151 +105,156 @@ impl Remote {
         method: Method,
         url: &str,
         session: Option<&str>,
-        more: Headers,
+        headers: Headers,
         body: Vec<u8>,
-    ) -> Outcome<Response<Incoming>> {
-        let key = lock(&self.state).key.clone();
-        let key = key.map(|key| {
-            self.header.as_deref().map_or_else(
-                || ("authorization", format!("Bearer {key}")),
-                |name| (name, key.clone()),
-            )
-        });
-        let request = http::Request::builder()
+    ) -> Result<Response<Incoming>, TransportError> {
+        let mut request = http::Request::builder()
             .method(method)
             .uri(url)
-            .header("user-agent", "dormouse");
-        let request = request
+            .header("user-agent", "dormouse")
             .header("accept", "application/json, text/event-stream")
             .header("content-type", "application/json");
-        let request = key
-            .into_iter()
-            .chain(session.map(|id| (SESSION, id.into())))
-            .fold(request, |request, (name, value)| {
-                request.header(name, value)
-            });
-        let request = more.into_iter().fold(request, |request, (name, value)| {
-            request.header(name, value)
-        });
+        request = self.with_key(request);
+        if let Some(session) = session {
+            request = request.header(SESSION_HEADER, session);
+        }
+        for (name, value) in headers {
+            request = request.header(name, value);
+        }
         let request = request
             .body(body)
-            .map_err(|error| self.refused(Trouble::failed(error)))?;
-        let response = self.gateway.open(request).await.map_err(|why| {
-            let was_never_sent = why.starts_with("cannot reach") || why.contains("[gateway.hosts]");
-            self.refused(if was_never_sent {
-                Trouble::Failed(why)
-            } else {
-                Trouble::Unknown(why)
-            })
-        })?;
-        match response.status() {
-            StatusCode::UNAUTHORIZED => Err(self.refused(Trouble::SignIn(
-                header(&response, "www-authenticate").unwrap_or_default(),
-            ))),
-            StatusCode::NOT_FOUND if session.is_some() => Err(self.refused(Trouble::Stale)),
-            _ => Ok(response),
-        }
+            .map_err(|error| self.report(ConnectionError::failed(error)))?;
+
+        let error = match self.gateway.open(request).await {
+            Ok(response) => match refusal_in(&response, session) {
+                Some(refusal) => refusal,
+                None => return Ok(response),
+            },
+            Err(error) if error.may_have_been_sent() => ConnectionError::Unknown(error.to_string()),
+            Err(error) => ConnectionError::failed(error),
+        };
+        Err(self.report(error))
     }
 }
 
 impl StreamableHttpClient for Remote {
-    type Error = Refused;
+    type Error = ConnectionError;
 
     async fn post_message(
         &self,
         url: Arc<str>,
         message: ClientJsonRpcMessage,
         session: Option<Arc<str>>,
-        _: Option<String>,
-        more: Headers,
-    ) -> Outcome<StreamableHttpPostResponse> {
+        _auth_token: Option<String>,
+        headers: Headers,
+    ) -> Result<StreamableHttpPostResponse, TransportError> {
+        let body = serde_json::to_vec(&message)?;
         let response = self
-            .send(
-                Method::POST,
-                &url,
-                session.as_deref(),
-                more,
-                serde_json::to_vec(&message)?,
-            )
+            .send(Method::POST, &url, session.as_deref(), headers, body)
             .await?;
-        let (status, session, moved) = (
-            response.status(),
-            header(&response, SESSION),
-            header(&response, "location"),
-        );
-        if status.is_success()
-            && (status == StatusCode::ACCEPTED
-                || !matches!(message, ClientJsonRpcMessage::Request(_)))
-        {
-            return Ok(StreamableHttpPostResponse::Accepted);
-        }
-        if status.is_success()
-            && header(&response, "content-type")
-                .is_some_and(|kind| kind.starts_with("text/event-stream"))
-        {
-            return Ok(StreamableHttpPostResponse::Sse(events(response), session));
-        }
-        let body = read_body(response.into_body(), MAX_MESSAGE)
-            .await
-            .map_err(|why| self.refused(Trouble::Unknown(why)))?;
-        if let Ok(answer) = serde_json::from_slice::<ServerJsonRpcMessage>(&body)
-            && status.is_success()
-        {
-            return Ok(StreamableHttpPostResponse::Json(answer, session));
-        }
-        let why = match moved {
-            Some(to) if status.is_redirection() => {
-                format!(
-                    "its server has moved to {}; add it with that URL",
-                    clip(&to, 200)
-                )
+        let status = response.status();
+        let new_session = header(&response, SESSION_HEADER);
+
+        if status.is_success() {
+            let expects_answer = matches!(message, ClientJsonRpcMessage::Request(_));
+            if status == StatusCode::ACCEPTED || !expects_answer {
+                return Ok(StreamableHttpPostResponse::Accepted);
             }
-            _ => format!(
-                "its server answered {status}, and not as MCP does: {}",
-                clip(String::from_utf8_lossy(&body).trim(), 300)
-            ),
-        };
-        Err(
-            self.refused(if status.is_client_error() || status.is_redirection() {
-                Trouble::Failed(why)
-            } else {
-                Trouble::Unknown(why)
-            }),
-        )
+            let content_type = header(&response, "content-type").unwrap_or_default();
+            if content_type.starts_with("text/event-stream") {
+                return Ok(StreamableHttpPostResponse::Sse(
+                    events(response),
+                    new_session,
+                ));
+            }
+        }
+
+        let location = header(&response, "location");
+        let body = read_body(response.into_body(), MAX_MESSAGE_BYTES)
+            .await
+            .map_err(|error| self.report(ConnectionError::Unknown(error.to_string())))?;
+        if status.is_success()
+            && let Ok(answer) = serde_json::from_slice::<ServerJsonRpcMessage>(&body)
+        {
+            return Ok(StreamableHttpPostResponse::Json(answer, new_session));
+        }
+        Err(self.report(unexpected_answer(status, location, &body)))
     }
 
     async fn delete_session(
         &self,
         url: Arc<str>,
         session: Arc<str>,
-        _: Option<String>,
-        more: Headers,
-    ) -> Outcome<()> {
-        self.send(Method::DELETE, &url, Some(&session), more, Vec::new())
-            .await
-            .map(drop)
+        _auth_token: Option<String>,
+        headers: Headers,
+    ) -> Result<(), TransportError> {
+        self.send(Method::DELETE, &url, Some(&session), headers, Vec::new())
+            .await?;
+        Ok(())
     }
 
-    /// Only to take up an answer that broke off. We want nothing that a server says of its own accord.
+    /// Opens a stream only to resume an answer that broke off. Nothing that a server sends of its
+    /// own accord is wanted.
     async fn get_stream(
         &self,
         url: Arc<str>,
         session: Option<Arc<str>>,
-        after: Option<String>,
-        _: Option<String>,
-        mut more: Headers,
-    ) -> Outcome<BoxStream<'static, Result<Sse, sse_stream::Error>>> {
-        let after = after
-            .and_then(|id| id.parse().ok())
-            .ok_or(StreamableHttpError::ServerDoesNotSupportSse)?;
-        more.insert(HeaderName::from_static("last-event-id"), after);
+        last_event_id: Option<String>,
+        _auth_token: Option<String>,
+        mut headers: Headers,
+    ) -> Result<EventStream, TransportError> {
+        let Some(Ok(last_event_id)) = last_event_id.map(|id| id.parse::<HeaderValue>()) else {
+            return Err(StreamableHttpError::ServerDoesNotSupportSse);
+        };
+        headers.insert(HeaderName::from_static("last-event-id"), last_event_id);
+
         let response = self
-            .send(Method::GET, &url, session.as_deref(), more, Vec::new())
+            .send(Method::GET, &url, session.as_deref(), headers, Vec::new())
             .await?;
-        if response.status().is_success() {
-            Ok(events(response))
-        } else {
-            Err(StreamableHttpError::ServerDoesNotSupportSse)
+        if !response.status().is_success() {
+            return Err(StreamableHttpError::ServerDoesNotSupportSse);
         }
+        Ok(events(response))
+    }
+}
+
+fn header(response: &Response<Incoming>, name: &str) -> Option<String> {
+    let value = response.headers().get(name)?.to_str().ok()?;
+    Some(value.to_owned())
+}
+
+fn events(response: Response<Incoming>) -> EventStream {
+    let body = Limited::new(response.into_body(), MAX_MESSAGE_BYTES);
+    SseStream::new(body.map_err(std::io::Error::other)).boxed()
+}
+
+/// The error for a response that refuses the request's key or its session.
+fn refusal_in(response: &Response<Incoming>, session: Option<&str>) -> Option<ConnectionError> {
+    match response.status() {
+        StatusCode::UNAUTHORIZED => {
+            let challenge = header(response, "www-authenticate").unwrap_or_default();
+            Some(ConnectionError::Unauthorized { challenge })
+        }
+        StatusCode::NOT_FOUND if session.is_some() => Some(ConnectionError::SessionExpired),
+        _ => None,
+    }
+}
+
+/// The error for a response that is not MCP. Only a 3xx or a 4xx says that nothing was done.
+fn unexpected_answer(status: StatusCode, location: Option<String>, body: &[u8]) -> ConnectionError {
+    let reason = match location {
+        Some(location) if status.is_redirection() => {
+            let location = clip(&location, 200);
+            format!("its server has moved to {location}; add it with that URL")
+        }
+        _ => {
+            let excerpt = clip(String::from_utf8_lossy(body).trim(), 300);
+            format!("its server answered {status}, and not as MCP does: {excerpt}")
+        }
+    };
+    if status.is_client_error() || status.is_redirection() {
+        ConnectionError::Failed(reason)
+    } else {
+        ConnectionError::Unknown(reason)
     }
 }
