@@ -61,10 +61,11 @@ pub fn tail(text: &str, limit: usize) -> &str {
 pub fn safe_file_name(path: &str) -> String {
     let last_part = path.rsplit(['/', '\\']).next().unwrap_or_default();
     let name = last_part.replace(char::is_control, "");
-    if name.trim_matches(['.', ' ']).is_empty() {
+    let name = name.trim();
+if name.trim_matches(['.', ' ']).is_empty() {
         return "file".into();
     }
-    clip(name.trim(), 200)
+    clip(name, 200)
 }
 
 /// An error and its causes, on one line.
@@ -128,7 +129,7 @@ mod tests {
         let paths = [
             "../../.ssh/id",
             "C:\\Photos\\été 1.jpg",
-            "..",
+            "\u{A0}..",
             "a\nb\u{1b}",
             "",
         ];

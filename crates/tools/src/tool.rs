@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 pub use dormouse_api::tools::Effect;
+use dormouse_base::text::safe_file_name;
 use dormouse_base::{CallId, ChatId, EndUserId, MemoryId, SandboxId, UserId, canonical_json, clip};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -18,7 +19,6 @@ pub(crate) const ASYNC: &str = "async";
 pub(crate) const FILE_KEYWORD: &str = "x-file";
 
 const MAX_LIST_ITEMS: usize = 50;
-const MAX_FILE_NAME: usize = 200;
 
 /// A group of built-in tools, which an agent calls as `tools NAMESPACE ACTION`.
 ///
@@ -347,16 +347,11 @@ pub struct File {
 
 impl File {
     /// Names a file by the last part of `path`, which may come from anyone.
-    ///
-    /// This is stricter than `dormouse_base::text::safe_file_name`, which lets a file be named `-`.
+    
     pub fn new(path: &str, content: Vec<u8>) -> Self {
-        let last_part = path.rsplit(['/', '\\']).next().unwrap_or_default();
-        let printable = last_part.replace(char::is_control, "");
-        let name = if printable.trim_matches(['.', ' ', '-']).is_empty() {
-            "file".to_owned()
-        } else {
-            clip(printable.trim(), MAX_FILE_NAME)
-        };
+        let mut name = safe_file_name(path);
+// To the command that gets the file, `-` would mean stdin.
+if name.trim_matches(['.', ' ', '-']).is_empty() { name = "file".to_owned(); }
         Self { name, content }
     }
 }

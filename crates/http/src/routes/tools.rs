@@ -44,7 +44,7 @@ async fn graphql(acting: Acting, State(app): State<App>, request: Request) -> Re
     let memory = acting.whose().id();
     let caller = dormouse_tools::Caller {
         end_user: acting.end_user,
-        memory: Some(memory.into()),
+        memory: Some(memory),
         ..tool_calls::owner_as_caller(acting.user.id)
     };
     app.graphql().answer(caller, request).await
