@@ -23,6 +23,7 @@ mod seccomp;
 mod sparse;
 mod spawn;
 mod spec;
+mod stand_in;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -49,6 +50,7 @@ pub use qemu::{Acceleration, Qemu};
 pub use ram::{Image, Unsealed, UnusableRam, can_access_vmm_memory};
 pub use sparse::{clone_file, punch_hole};
 pub use spec::{Drive, MachineSpec, Port, SPARE_VSOCK_PORT, SaveRam};
+pub use stand_in::stand_in_machine;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
