@@ -62,7 +62,7 @@ pub fn safe_file_name(path: &str) -> String {
     let last_part = path.rsplit(['/', '\\']).next().unwrap_or_default();
     let name = last_part.replace(char::is_control, "");
     let name = name.trim();
-if name.trim_matches(['.', ' ']).is_empty() {
+    if name.trim_matches(['.', ' ']).is_empty() {
         return "file".into();
     }
     clip(name, 200)

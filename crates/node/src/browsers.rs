@@ -54,7 +54,7 @@ pub async fn answer_vault_link(node: &Node, token: &str, entry: VaultEntry) -> R
     };
 
     // The item is stored, so the answer stands even if the chat has been deleted.
-    
+
     if let Err(error) = announce_item(node, &chat, &item).await {
         tracing::warn!(%chat, %error, "cannot tell the agent of a new vault item");
     }

@@ -9,7 +9,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 pub use dormouse_api::tools::Effect;
 use dormouse_base::text::safe_file_name;
-use dormouse_base::{CallId, ChatId, EndUserId, MemoryId, SandboxId, UserId, canonical_json, clip};
+use dormouse_base::{CallId, ChatId, EndUserId, MemoryId, SandboxId, UserId, canonical_json};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -347,11 +347,13 @@ pub struct File {
 
 impl File {
     /// Names a file by the last part of `path`, which may come from anyone.
-    
+
     pub fn new(path: &str, content: Vec<u8>) -> Self {
         let mut name = safe_file_name(path);
-// To the command that gets the file, `-` would mean stdin.
-if name.trim_matches(['.', ' ', '-']).is_empty() { name = "file".to_owned(); }
+        // To the command that gets the file, `-` would mean stdin.
+        if name.trim_matches(['.', ' ', '-']).is_empty() {
+            name = "file".to_owned();
+        }
         Self { name, content }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use async_graphql::{Context, Json, Object, SimpleObject};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use dormouse_tools::{Format, Caller, Input, Listed, Shown, Standing, Tools};
+use dormouse_tools::{Caller, Format, Input, Listed, Shown, Standing, Tools};
 use serde_json::{Value, json};
 
 /// The complexity of a field that may hold megabytes. Without it, aliases could ask for such a
@@ -125,7 +125,7 @@ impl Mutation {
                     input: Input { arguments, files },
                     wait: wait.map(u64::from),
                 };
-                
+
                 self.tools
                     .execute(caller, tool, request, Format::Json)
                     .await?
