@@ -347,7 +347,6 @@ pub struct File {
 
 impl File {
     /// Names a file by the last part of `path`, which may come from anyone.
-
     pub fn new(path: &str, content: Vec<u8>) -> Self {
         let mut name = safe_file_name(path);
         // To the command that gets the file, `-` would mean stdin.
