@@ -34,7 +34,8 @@ fn build() -> PathBuf {
             "--profile",
             "guest",
         ])
-        // Naming the target keeps the flags below away from build scripts and macros, which cannot be static.
+        // Naming the target keeps the flags below away from build scripts and macros, which
+        // cannot be static.
         .args(["--target", &target, "--target-dir"])
         .arg(&folder)
         .env(

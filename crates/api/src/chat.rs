@@ -14,10 +14,11 @@ use crate::tools::Verdict;
 #[serde(deny_unknown_fields)]
 pub struct Agent {
     pub name: String,
-    /// Only in a request. `assistant` is `builtin` with memory, acting in its sandbox without asking.
+    /// A set of defaults, only in a request. `assistant` is the `builtin` harness with memory, and
+    /// acts in its sandbox without asking.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preset: Option<String>,
-    /// An installed harness, `builtin` or `shell`. With a preset it may be left out.
+    /// The name of an installed harness, or `builtin` or `shell`. It may be left out with a preset.
     #[serde(default)]
     pub harness: String,
     pub model: Option<String>,
@@ -28,12 +29,12 @@ pub struct Agent {
     pub ram_mib: Option<u64>,
     pub disk_mib: Option<u64>,
     pub idle_seconds: Option<u64>,
-    /// Rules for what it may reach beside the hosts of its harness and secrets.
+    /// Rules for what the agent may reach, besides the hosts of its harness and its secrets.
     #[serde(default)]
     pub allow: Vec<String>,
     #[serde(default)]
     pub deny: Vec<String>,
-    /// For the rules that allow and name no port. None means 443.
+    /// The ports for allow rules that name none. An empty list means 443.
     #[serde(default)]
     pub ports: Vec<String>,
     /// Hosts whose TLS is inspected only if a secret or a rule needs it.
@@ -41,40 +42,44 @@ pub struct Agent {
     pub exempt: Vec<String>,
     #[serde(default)]
     pub secrets: Vec<String>,
-    /// Whether its chats have `/memory`, and are recorded there.
+    /// Whether the agent's chats have `/memory`, and are recorded there.
     #[serde(default)]
     pub memory: bool,
-    /// The same, with credentials for the memory's mirror and observations.
+    /// Whether the agent's chats have `/memory` and also credentials for its mirror and
+    /// observations.
     #[serde(default)]
     pub memory_credentials: bool,
-    /// What its model is told before the conversation.
+    /// What the agent's model is told before the conversation.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instructions: Option<String>,
-    /// Rules for its tools, which count at once in all of its chats. Left out of a change, they stay as they are.
+    /// The rules for the agent's tools, which apply at once in all its chats. If an update leaves
+    /// them out, they stay as they are.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tools: Option<BTreeMap<String, Verdict>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub builtin: Option<Builtin>,
 }
 
-/// For the `builtin` harness.
+/// The model and the limits of the `builtin` harness.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Builtin {
-    /// `anthropic` or `openai`. The default follows from the model's name, the URL or the secrets that you have.
+    /// The API to speak: `anthropic` or `openai`. The default follows from the model's name, the
+    /// URL or the secrets that you have.
     pub api: Option<String>,
-    /// Up to and with its `/v1`. The default is that of the API's maker.
+    /// The API's address, up to and including `/v1`. The default is the vendor's own.
     pub url: Option<String>,
-    /// In place of `url`: a sandbox of the `model` template, by its name or id.
+    /// The name or id of a sandbox of the `model` template, to use in place of `url`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sandbox: Option<String>,
-    /// The secret that holds the key. The default is the one that is named for the API's maker.
+    /// The name of the secret that holds the API key. The default is the vendor's usual name.
     pub secret: Option<String>,
     /// The size of the model's context. The default is 128,000, and 8,192 in a sandbox.
     pub context_tokens: Option<u64>,
-    /// For each turn, of all tokens but those read from the cache. The default is 500,000.
+    /// The most tokens that one turn may use, apart from those read from the cache. The default is
+    /// 500,000.
     pub budget_tokens: Option<u64>,
-    /// Requests to the model in each turn. The default is 100.
+    /// The most requests to the model in one turn. The default is 100.
     pub max_steps: Option<u32>,
 }
 
@@ -94,26 +99,27 @@ pub struct Chat {
     #[serde(default)]
     pub end_user: Option<String>,
     pub harness: String,
-    /// The start of its first message, unless it has been renamed.
+    /// The chat's title, which is the start of its first message until it is renamed.
     pub title: Option<String>,
     pub latest: Option<Latest>,
-    /// Whether a turn has ended or asked for something since it was last marked as read.
+    /// Whether a turn has ended or asked for something since the chat was last marked as read.
     pub unread: bool,
-    /// Empty for a repository chat before its first message.
+    /// The id of the chat's sandbox. It is empty for a repository chat before its first message.
     pub sandbox: String,
-    /// Absent if it has no sandbox; the next message makes one.
+    /// The sandbox's state. It is null if the chat has no sandbox; the next message makes one.
     pub sandbox_state: Option<String>,
     pub repository: Option<Checkout>,
-    /// Of a task agent: the chat that started it, and its name there.
+    /// For a task agent's chat, the id of the chat that started it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<String>,
+    /// For a task agent's chat, the name that other agents call it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub task: Option<String>,
     /// The number of the newest event.
     pub last_seq: i64,
-    /// Messages whose turn is under way or to come.
+    /// The number of messages whose turn is running or still to come.
     pub waiting: usize,
-    /// Those that are open.
+    /// The approvals that wait for an answer.
     pub approvals: Vec<Approval>,
     pub created_at: String,
     /// When a message was last sent, or a turn last ended or asked for something.
@@ -122,7 +128,8 @@ pub struct Chat {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Latest {
-    /// `sent`, `finished`, `failed`, `stopped`, `needs_you`, or `notified` for what the agent has sent with `tools notify`.
+    /// What last happened: `sent`, `finished`, `failed`, `stopped`, `needs_you`, or `notified` for
+    /// a message that the agent sent with `tools notify`.
     pub kind: String,
     pub text: String,
 }
@@ -130,26 +137,27 @@ pub struct Latest {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NewChat {
-    /// One to use in place of a new one. It must have been made with the same harness, unless that is `shell`.
+    /// An existing sandbox to use. It must have been made with the agent's harness, unless that is
+    /// `shell`.
     pub sandbox: Option<String>,
-    /// For a new sandbox with a clone of it.
+    /// A repository to clone into a new sandbox.
     pub repository: Option<NewCheckout>,
 }
 
-/// What it leaves out stays as it is.
+/// Changes to a chat. Fields that are left out stay as they are.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ChatChange {
     pub title: Option<String>,
     /// The number of the last event that the owner has seen.
     pub read: Option<i64>,
-    /// Whether failed checks and comments on its pull request are sent to it.
+    /// Whether failed checks and comments on the chat's pull request are sent to it as messages.
     pub watch: Option<bool>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Changes {
-    /// Whether `chats` is all of them.
+    /// Whether `chats` is the caller's whole list, rather than only those that have changed.
     pub whole: bool,
     pub chats: Vec<Chat>,
     pub deleted: Vec<String>,
@@ -185,7 +193,7 @@ impl Approval {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct NewMessage {
     pub text: String,
-    /// Each must have been added to the chat, and needs only its `id` and `name`.
+    /// Files to attach. Each must have been added to the chat, and needs only its `id` and `name`.
     #[serde(default)]
     pub files: Vec<File>,
 }
@@ -193,12 +201,12 @@ pub struct NewMessage {
 /// A message's number in the log, which also names its turn.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Accepted {
-    /// Absent from the answer to a cancel that found no turn.
+    /// The message's number. It is null in the answer to a cancel that found no turn.
     pub seq: Option<i64>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Answer {
-    /// An option's id or kind.
+    /// The id or the kind of the chosen option.
     pub option: String,
 }

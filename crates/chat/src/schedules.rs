@@ -72,12 +72,15 @@ impl Schedule {
             // As in Vixie's cron, a fixed time that summer time skips or repeats runs once.
             .fixed_time_rule(FixedTimeRule::NoWildcard)
             .build();
-        parser.parse(&clip(&self.cron, MAX_PATTERN)).map_err(|error| {
-            Error::Invalid(format!(
-                "`{}` is not a cron pattern ({error}); it has five fields, such as `0 9 * * MON-FRI`",
-                clip(&self.cron, 80)
-            ))
-        })
+        parser
+            .parse(&clip(&self.cron, MAX_PATTERN))
+            .map_err(|error| {
+                Error::Invalid(format!(
+                    "`{}` is not a cron pattern ({error}); it has five fields, \
+                 such as `0 9 * * MON-FRI`",
+                    clip(&self.cron, 80)
+                ))
+            })
     }
 
     fn time_zone(&self) -> Result<TimeZone, Error> {

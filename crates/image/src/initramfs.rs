@@ -1,4 +1,6 @@
-//! The initramfs: an init and the kernel's modules. It is made at each start, so a cold boot always gets today's init.
+//! The initramfs: an init and the kernel's modules.
+//!
+//! It is made at each start, so a cold boot always gets the running release's init.
 
 use std::io::{self, Cursor};
 

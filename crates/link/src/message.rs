@@ -128,9 +128,8 @@ pub enum Request {
         #[serde(default)]
         for_layer: bool,
     },
-    /// Gives the guest its identity, and then thaws it. Replies with an `Option` of the boot id,
-    /// which is new whenever the guest has become another sandbox. If there is none,
-    /// [`Request::Ping`] has it.
+    /// Gives the guest its identity, and then thaws it. Replies with `Some` of the boot id,
+    /// which is new whenever the guest has become another sandbox.
     Configure(Identity),
     /// Stops the workload until it is thawed. With `disk`, the writable disk is synced and frozen
     /// too. Replies `()`.
@@ -301,8 +300,7 @@ pub struct Spawn {
     pub terminal: Option<TerminalSize>,
     pub stderr: Stderr,
     pub mode: Mode,
-    /// Whether the stream goes on as that of a [`Request::Attach`] at offset 0. A guest supports
-    /// this if it has a boot id to give for [`Request::Configure`].
+    /// Whether the stream goes on as that of a [`Request::Attach`] at offset 0.
     #[serde(default)]
     pub attach: bool,
     /// The process's group is killed once it has run this long. Time asleep does not count.

@@ -40,7 +40,7 @@ pub use held::HeldMemories;
 pub use memories::{Memories, MemoryKey};
 pub use memory::{
     AuthorKind, Commit, Entry, FileChange, Forget, Hit, Imported, LogFilter, Memory,
-    OUTPUT_OMITTED, Page, Problem, ProblemKind, Report, Service, Status, Turn,
+    OUTPUT_OMITTED, Page, Problem, ProblemKind, Report, Service, Status, TurnRecord,
 };
 pub use repository::{Author, MAX_FILE};
 pub use settings::{Allowance, Reservation, Settings, Summariser};

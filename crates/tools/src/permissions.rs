@@ -148,7 +148,7 @@ mod tests {
     }
 
     #[test]
-    fn restrictions_and_other_namespaces_are_kept() {
+    fn only_grants_of_that_namespace_are_revoked() {
         let rules = [
             ("*", Allow),
             ("crm.pay", Deny),

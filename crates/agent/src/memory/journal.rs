@@ -9,7 +9,7 @@ use std::sync::Arc;
 use dormouse_api::units::timestamp;
 use dormouse_base::UserId;
 use dormouse_chat::{Chat, ChatSpec, Entry, Event, StopReason};
-use dormouse_memory::{Memory, OUTPUT_OMITTED, Turn};
+use dormouse_memory::{Memory, OUTPUT_OMITTED, TurnRecord};
 use dormouse_redact::Redactor;
 use dormouse_store::{Store, Table};
 use secrecy::{ExposeSecret, SecretString};
@@ -108,7 +108,7 @@ struct Transcript<'a> {
     redactor: Redactor,
     /// The messages whose turns have not started yet, by their numbers.
     waiting_messages: HashMap<i64, Value>,
-    turns: Vec<Turn>,
+    turns: Vec<TurnRecord>,
     /// A line of JSON for each event.
     lines: String,
 }
@@ -165,7 +165,7 @@ impl<'a> Transcript<'a> {
             time,
             from: message["from"].as_str().unwrap_or("user").into(),
             message: text_field(&message, "text").into(),
-            ..Turn::default()
+            ..TurnRecord::default()
         });
         Ok(())
     }
@@ -186,7 +186,7 @@ impl<'a> Transcript<'a> {
 }
 
 /// Adds what the timeline shows of an event to its turn. Texts are taken only from `redacted`.
-fn add_to_turn(turn: &mut Turn, event: &Event, redacted: &Value) {
+fn add_to_turn(turn: &mut TurnRecord, event: &Event, redacted: &Value) {
     match event {
         Event::AgentText { .. } => {
             turn.answer += text_field(redacted, "text");

@@ -170,7 +170,8 @@ pub enum Stage {
 }
 
 impl Stage {
-    /// Where the next try starts if this stage fails. It fetches again, as the cure may be a commit.
+    /// Where the next try starts if this stage fails. It fetches again, since the cure may
+    /// be a commit.
     pub fn retry_from(self) -> Self {
         match self {
             Self::Branch => Self::Branch,

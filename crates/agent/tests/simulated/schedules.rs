@@ -51,7 +51,7 @@ async fn messages(world: &World, chat: &Chat) -> Vec<Entry> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_schedule_fires_at_its_time_and_not_before() {
+async fn a_schedule_fires_only_once_its_time_has_come() {
     let world = World::start().await;
     let chat = chat_with(&world, every_minute("echo tick")).await;
     start_polling(&world);

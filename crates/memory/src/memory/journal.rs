@@ -25,7 +25,7 @@ const SHORT_CHAT_ID: usize = 9;
 
 /// One turn of a chat.
 #[derive(Debug, Clone, Default)]
-pub struct Turn {
+pub struct TurnRecord {
     /// The number of the turn's message in the chat.
     pub number: i64,
     /// When the turn began, in Unix milliseconds.
@@ -55,7 +55,7 @@ impl Thread {
     }
 
     /// The first thread of a chat, which is named after the chat's first message.
-    fn first(chat: &str, agent: &str, date: &str, turn: &Turn) -> Self {
+    fn first(chat: &str, agent: &str, date: &str, turn: &TurnRecord) -> Self {
         let topic = text::slug(&turn.message, 40);
         let name = format!("{agent}--{topic}-{chat}--{date}").replace("---", "--");
         let heading = format!("# {}\n", escaped_line(&turn.message, 80));
@@ -63,7 +63,7 @@ impl Thread {
     }
 
     /// The thread in which this one goes on, from `turn`.
-    fn sequel(&self, agent: &str, date: &str, turn: &Turn) -> Self {
+    fn sequel(&self, agent: &str, date: &str, turn: &TurnRecord) -> Self {
         let stem = self.name.rsplit_once("--").map_or("", |(stem, _date)| stem);
         let name = format!("{stem}--{date}-{:09}", turn.number);
         Self::new(
@@ -73,12 +73,12 @@ impl Thread {
         )
     }
 
-    fn has(&self, turn: &Turn) -> bool {
+    fn has(&self, turn: &TurnRecord) -> bool {
         self.text.contains(&format!(" ^turn-{}\n", turn.number))
     }
 
-    fn append(&mut self, agent: &str, turn: &Turn, time: DateTime) {
-        let Turn { from, number, .. } = turn;
+    fn append(&mut self, agent: &str, turn: &TurnRecord, time: DateTime) {
+        let TurnRecord { from, number, .. } = turn;
         let when = time.strftime("%Y-%m-%d %H:%M");
         self.text += &format!("\n**{from}**, {when} ^turn-{number}\n\n");
         self.text += &block_quote(&turn.message);
@@ -102,7 +102,7 @@ impl Memory {
         &self,
         chat: &ChatId,
         agent: &str,
-        turns: &[Turn],
+        turns: &[TurnRecord],
         events: String,
     ) -> Result<()> {
         let Some(first) = turns.first() else {
@@ -137,13 +137,13 @@ impl Memory {
     }
 
     /// Commits those of `turns`, which is not empty, that the chat's thread lacks.
-    async fn write_turns(&self, chat: &str, agent: &str, turns: &[Turn]) -> Result<()> {
+    async fn write_turns(&self, chat: &str, agent: &str, turns: &[TurnRecord]) -> Result<()> {
         let head = self.head();
         let zone = self.zone();
         let mut changes = self.repository.new_changes()?;
         let latest = self.latest_thread(&head, chat).await?;
 
-        let mut new_turns: Vec<&Turn> = turns.iter().collect();
+        let mut new_turns: Vec<&TurnRecord> = turns.iter().collect();
         if let Some(thread) = &latest {
             new_turns.retain(|turn| !thread.has(turn));
         }
@@ -210,14 +210,14 @@ fn date_in_name(name: &str) -> &str {
     name.rsplit_once("--").map_or(name, |(_, date)| date)
 }
 
-fn local_time(turn: &Turn, zone: &TimeZone) -> DateTime {
+fn local_time(turn: &TurnRecord, zone: &TimeZone) -> DateTime {
     let time = Timestamp::from_millisecond(turn.time).unwrap_or_default();
     time.to_zoned_datetime(zone.clone()).datetime()
 }
 
 /// One line for a turn, with a link to it in its thread.
-fn timeline_entry(agent: &str, turn: &Turn, time: DateTime, thread: &str) -> String {
-    let Turn { from, number, .. } = turn;
+fn timeline_entry(agent: &str, turn: &TurnRecord, time: DateTime, thread: &str) -> String {
+    let TurnRecord { from, number, .. } = turn;
     let when = time.strftime("%Y-%m-%d %H:%M");
     let message = escaped_line(&turn.message, 300);
     let answer = escaped_line(&turn.answer, 300);
@@ -226,7 +226,7 @@ fn timeline_entry(agent: &str, turn: &Turn, time: DateTime, thread: &str) -> Str
     format!("- {when} {from} to {agent}: {message} → {answer}{failure} {link}\n")
 }
 
-fn failure_suffix(turn: &Turn) -> String {
+fn failure_suffix(turn: &TurnRecord) -> String {
     match &turn.failure {
         Some(reason) => format!(" ({})", escaped_line(reason, 200)),
         None => String::new(),

@@ -40,7 +40,7 @@ pub use self::history::{AuthorKind, Commit, FileChange, LogFilter};
 pub use self::import::Imported;
 pub use self::index::INDEX_PREFIX;
 pub use self::intent::Forget;
-pub use self::journal::Turn;
+pub use self::journal::TurnRecord;
 pub use self::observations::OUTPUT_OMITTED;
 pub use self::search::Hit;
 pub use self::sync::Status;

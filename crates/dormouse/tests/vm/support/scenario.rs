@@ -93,7 +93,10 @@ macro_rules! scenario {
                 $(if !$can_run() {
                     return Ok(());
                 })?
-                $crate::support::scenario::run($set_up, &[$((stringify!($behaviour), |fixture| super::$behaviour(fixture))),+])
+                $crate::support::scenario::run(
+                    $set_up,
+                    &[$((stringify!($behaviour), |fixture| super::$behaviour(fixture))),+],
+                )
             }
 
             fn check(behaviour: &str) {
