@@ -11,8 +11,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the caller's agents. */
         get: operations["list_agents"];
         put?: never;
+        /** Creates an agent, from a harness or a preset. */
         post: operations["create_agent"];
         delete?: never;
         options?: never;
@@ -27,11 +29,15 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Returns an agent. */
         get: operations["get_agent"];
-        /** Replaces its recipe, for new chats. Its name cannot change. */
+        /**
+         * Replaces an agent's recipe, for new chats.
+         * @description The agent's name cannot change. Its rules for tools stay if the body has no `tools`.
+         */
         put: operations["update_agent"];
         post?: never;
-        /** Its chats stay. */
+        /** Deletes an agent. Its chats stay. */
         delete: operations["delete_agent"];
         options?: never;
         head?: never;
@@ -47,7 +53,11 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** A new sandbox does not run until the first message. A repository chat's is made only then. */
+        /**
+         * Creates a chat with an agent.
+         * @description A new sandbox does not run until the first message. A repository chat's sandbox is made only
+         *     then.
+         */
         post: operations["create_chat"];
         delete?: never;
         options?: never;
@@ -62,14 +72,18 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Each tool, and whether this agent and its task agents may call it, must ask, or may not. */
+        /** Lists each tool, and whether an agent and its task agents may call it, must ask, or may not. */
         get: operations["get_agent_tools"];
         put?: never;
         post?: never;
         delete?: never;
         options?: never;
         head?: never;
-        /** Each pattern's verdict, or with `null` the default, replaces the rules that it covers. It counts at once. */
+        /**
+         * Changes an agent's rules for tools.
+         * @description Each pattern's verdict replaces the rules that the pattern covers, and `null` restores the
+         *     default. The change counts at once.
+         */
         patch: operations["change_agent_tools"];
         trace?: never;
     };
@@ -80,7 +94,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** The whole home, as a stream. One that fails breaks off, and the status then says why. Operator only, by key. */
+        /**
+         * Streams a backup of the server's whole home folder. Operator only, and only with a key.
+         * @description If the backup fails, the stream breaks off, and the server's status then says why.
+         */
         get: operations["get_backup"];
         put?: never;
         post?: never;
@@ -97,8 +114,9 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the sites that the caller's agents have been granted. */
         get: operations["list_site_grants"];
-        /** It counts from the agent's next step. */
+        /** Sets what an agent may do at a site. The grant counts from the agent's next step. */
         put: operations["set_site_grant"];
         post?: never;
         delete?: never;
@@ -114,6 +132,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Returns what the caller's agents have recorded about using each site. */
         get: operations["list_guidance"];
         put?: never;
         post?: never;
@@ -133,6 +152,7 @@ export interface paths {
         get?: never;
         put?: never;
         post?: never;
+        /** Deletes the guidance for one site. */
         delete: operations["forget_guidance"];
         options?: never;
         head?: never;
@@ -146,9 +166,13 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the browsers that the caller and their agents hold. */
         get: operations["list_leases"];
         put?: never;
-        /** One of the caller's own, in which to sign in to sites. The first builds the `browser` template. */
+        /**
+         * Starts a browser for the caller, in which they can sign in to sites.
+         * @description The first lease builds the `browser` template.
+         */
         post: operations["acquire_lease"];
         delete?: never;
         options?: never;
@@ -166,7 +190,10 @@ export interface paths {
         get?: never;
         put?: never;
         post?: never;
-        /** Whoever has it. It returns once a writable one's profile is saved. */
+        /**
+         * Ends a lease, whether the caller or one of their agents holds it.
+         * @description For a writable lease, the response comes once the profile is saved.
+         */
         delete: operations["release_lease"];
         options?: never;
         head?: never;
@@ -180,7 +207,11 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** A WebSocket. Binary messages are JPEGs of the current tab. docs/owner/browser.md lists the JSON that goes each way. */
+        /**
+         * Opens a browser's live view, as a WebSocket.
+         * @description Binary messages are JPEGs of the current tab. docs/owner/browser.md lists the JSON that goes
+         *     each way.
+         */
         get: operations["watch_lease"];
         put?: never;
         post?: never;
@@ -197,6 +228,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the caller's browser profiles. */
         get: operations["list_profiles"];
         put?: never;
         post?: never;
@@ -216,7 +248,7 @@ export interface paths {
         get?: never;
         put?: never;
         post?: never;
-        /** Forgets all its logins. It is refused while the profile has a lease. */
+        /** Deletes a profile with all its logins. This is refused while the profile has a lease. */
         delete: operations["delete_profile"];
         options?: never;
         head?: never;
@@ -230,7 +262,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Every call of the last 90 days, the newest first. */
+        /** Lists the calls of tools in the last 90 days, the newest first. */
         get: operations["list_calls"];
         put?: never;
         post?: never;
@@ -247,7 +279,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** The one that was last active first. */
+        /** Lists the caller's chats, the most recently active first. */
         get: operations["list_chats"];
         put?: never;
         post?: never;
@@ -264,14 +296,18 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Returns a chat, with its open approvals. */
         get: operations["get_chat"];
         put?: never;
         post?: never;
-        /** Deletes its log, its files, its task agents, and a sandbox that was made for a chat once no other uses it. */
+        /**
+         * Deletes a chat with its log, its files and its task agents.
+         * @description A sandbox that was made for a chat is deleted too, once no other chat uses it.
+         */
         delete: operations["delete_chat"];
         options?: never;
         head?: never;
-        /** Renames it, marks it as read, or says whether its pull request wakes it. */
+        /** Renames a chat, marks it as read, or sets whether its pull request wakes it. */
         patch: operations["change_chat"];
         trace?: never;
     };
@@ -284,6 +320,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
+        /** Answers an open approval with one of its options. */
         post: operations["answer_approval"];
         delete?: never;
         options?: never;
@@ -300,7 +337,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Stops the current turn, and the task agents below the chat. Your messages behind it still get theirs. */
+        /**
+         * Stops a chat's current turn, and the task agents below the chat.
+         * @description Your messages that wait behind the turn still get turns of their own.
+         */
         post: operations["cancel_turn"];
         delete?: never;
         options?: never;
@@ -315,7 +355,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Against the branch that it started from, committed or not. It wakes the sandbox. */
+        /**
+         * Returns a chat's changes against the branch that it started from, committed or not.
+         * @description The request wakes the sandbox.
+         */
         get: operations["get_changes"];
         put?: never;
         post?: never;
@@ -332,7 +375,11 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Server-sent events, from the start or after `Last-Event-ID`, and then live. Reading wakes nothing. */
+        /**
+         * Streams a chat's log as server-sent events.
+         * @description The stream starts at the first event or after `Last-Event-ID`, and then goes on live. Reading
+         *     wakes nothing.
+         */
         get: operations["get_events"];
         put?: never;
         post?: never;
@@ -351,7 +398,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Stores a file of up to 25 MiB, for a message to name. Sending it again stores nothing new. */
+        /**
+         * Stores a file of up to 25 MiB, which a message can then name.
+         * @description Sending the same file again stores nothing new.
+         */
         post: operations["add_file"];
         delete?: never;
         options?: never;
@@ -366,8 +416,11 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** A picture is shown, and any other file is saved. It wakes nothing. */
-        get: operations["get_file"];
+        /**
+         * Returns the content of a chat's file.
+         * @description A browser shows a picture, and saves any other file. Reading wakes nothing.
+         */
+        get: operations["get_chat_file"];
         put?: never;
         post?: never;
         delete?: never;
@@ -385,7 +438,11 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Answers once the message is stored. The same `Idempotency-Key` again stores nothing new. */
+        /**
+         * Sends a message to a chat.
+         * @description The response comes once the message is stored. A repeat with the same `Idempotency-Key` stores
+         *     nothing new.
+         */
         post: operations["send_message"];
         delete?: never;
         options?: never;
@@ -402,7 +459,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Commits whatever is not committed, pushes, and opens a pull request unless one is open. */
+        /** Commits whatever a chat has not committed, pushes, and opens a pull request unless one is open. */
         post: operations["open_pull"];
         delete?: never;
         options?: never;
@@ -419,7 +476,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Sends the chat a message at each time that the pattern names. It is paused if the caller's key or device is revoked. */
+        /**
+         * Adds a schedule, which sends the chat a message at each time that the pattern names.
+         * @description The schedule is paused if the caller's key or device is revoked.
+         */
         post: operations["add_schedule"];
         delete?: never;
         options?: never;
@@ -436,7 +496,11 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Answers with the secret to sign with, which is not shown again. The webhook ends with the caller's key or device. */
+        /**
+         * Adds a webhook, whose deliveries become messages to the chat.
+         * @description The response has the secret to sign with, which is not shown again. The webhook ends if the
+         *     caller's key or device is revoked.
+         */
         post: operations["add_webhook"];
         delete?: never;
         options?: never;
@@ -453,7 +517,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Removes now what the server would within the hour. Operator only. */
+        /** Runs the server's hourly cleanup now. Operator only. */
         post: operations["clean"];
         delete?: never;
         options?: never;
@@ -468,6 +532,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the caller's MCP servers and mail accounts. */
         get: operations["list_connections"];
         put?: never;
         post?: never;
@@ -486,15 +551,18 @@ export interface paths {
         };
         get?: never;
         /**
-         * Stores it, in place of any of that name, and makes a local server's sandbox. It has no tools until it is connected.
-         *     The permissions and open approvals of the one that it replaces end. If that was a local server, the header
-         *     `Dormouse-Notice` says where its files are kept.
+         * Stores a connection, in place of any of that name.
+         * @description A local server gets its sandbox now. The connection has no tools until it is connected.
+         *
+         *     The permissions and open approvals of a connection that is replaced end. If that was a local
+         *     server, the header `Dormouse-Notice` says where its files are kept.
          */
         put: operations["put_connection"];
         post?: never;
         /**
-         * With its keys, its sandbox, the rules that allow its tools, and its open approvals. For a local server, the header
-         *     `Dormouse-Notice` says where its files are kept.
+         * Deletes a connection.
+         * @description Its keys, its sandbox, the rules that allow its tools and its open approvals go with it. For a
+         *     local server, the header `Dormouse-Notice` says where its files are kept.
          */
         delete: operations["delete_connection"];
         options?: never;
@@ -511,7 +579,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Tries it, and lists its tools again. The answer has a `problem` if that failed, and `sign_in` if its owner must. */
+        /**
+         * Tries a connection, and lists its tools again.
+         * @description The response has a `problem` if that failed, and `sign_in` if the owner must sign in.
+         */
         post: operations["try_connection"];
         delete?: never;
         options?: never;
@@ -526,9 +597,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the caller's paired devices, oldest first. */
         get: operations["list_devices"];
         put?: never;
-        /** Trades a link's token or a code for a cookie. */
+        /** Pairs the calling browser: trades a link's token or a code for a cookie. */
         post: operations["pair_device"];
         delete?: never;
         options?: never;
@@ -546,7 +618,11 @@ export interface paths {
         get?: never;
         put?: never;
         post?: never;
-        /** Ends its cookie and all that it obtained: devices that it paired, codes, tokens, links, webhooks and open connections. */
+        /**
+         * Signs a device out.
+         * @description This revokes the device's cookie and all that the device obtained: the devices that it paired,
+         *     and its codes, tokens, links, webhooks and open connections.
+         */
         delete: operations["sign_out"];
         options?: never;
         head?: never;
@@ -560,7 +636,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Those who have a memory, a sandbox, a chat, a vault or a browser profile here. */
+        /** Lists the end users who have a memory, a sandbox, a chat, a vault or a browser profile here. */
         get: operations["list_end_users"];
         put?: never;
         post?: never;
@@ -581,8 +657,10 @@ export interface paths {
         put?: never;
         post?: never;
         /**
-         * Deletes their sandboxes, snapshots, chats, calls of tools, vault, browser profiles and memory, with its mirror and observations. It may be repeated, and
-         *     should be if it fails.
+         * Erases all that is held on an end user.
+         * @description This deletes their sandboxes, snapshots, chats, calls of tools, vault and browser profiles, and
+         *     their memory with its mirror and observations. The request is safe to repeat, and should be
+         *     repeated if it fails.
          */
         delete: operations["erase_end_user"];
         options?: never;
@@ -597,7 +675,11 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** A tar of their memory as a git bundle, their observations, their chats with those chats' files, their calls of tools, and lists of their sandboxes, vault items and browser profiles. */
+        /**
+         * Exports all that is held on an end user, as a tar.
+         * @description The tar has their memory as a git bundle, their observations, their chats with those chats'
+         *     files, their calls of tools, and lists of their sandboxes, vault items and browser profiles.
+         */
         get: operations["export_end_user"];
         put?: never;
         post?: never;
@@ -614,9 +696,14 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the forges that the caller has connected. */
         get: operations["list_forges"];
         put?: never;
-        /** Tries the token, and keeps it in the place of any earlier one for that host. Running chats use it at once. */
+        /**
+         * Connects a forge with a token.
+         * @description The token is tried, and then kept in place of any earlier one for that host. Running chats use
+         *     it at once.
+         */
         post: operations["connect_forge"];
         delete?: never;
         options?: never;
@@ -634,7 +721,7 @@ export interface paths {
         get?: never;
         put?: never;
         post?: never;
-        /** Its chats keep their clones, and lose the token at once. */
+        /** Disconnects a forge. Its chats keep their clones, and lose the token at once. */
         delete: operations["disconnect_forge"];
         options?: never;
         head?: never;
@@ -648,7 +735,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Up to 300 that the token can see. */
+        /** Lists up to 300 of the repositories that the forge's token can see. */
         get: operations["list_repositories"];
         put?: never;
         post?: never;
@@ -665,6 +752,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Returns a repository, with its branches and its set-up script. */
         get: operations["get_repository"];
         put?: never;
         post?: never;
@@ -682,7 +770,10 @@ export interface paths {
             cookie?: never;
         };
         get?: never;
-        /** Sets the script that runs once in a new clone. The next new chat clones afresh, even if the script is the same. */
+        /**
+         * Sets the script that runs once in a new clone of a repository.
+         * @description The next new chat clones afresh, even if the script is the same.
+         */
         put: operations["set_setup"];
         post?: never;
         delete?: never;
@@ -700,7 +791,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** `tools` and `toolExecute`, as the owner, who is asked about nothing. Introspection gives the schema. */
+        /**
+         * Lists and calls tools over GraphQL, with `tools` and `toolExecute`.
+         * @description Calls are made as the owner, so none asks for approval. Introspection gives the schema.
+         */
         post: operations["graphql"];
         delete?: never;
         options?: never;
@@ -715,7 +809,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** The groups of hosts that a rule can name. */
+        /** Lists the groups of hosts that a rule can name. */
         get: operations["list_groups"];
         put?: never;
         post?: never;
@@ -732,7 +826,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Operator only. */
+        /** Lists the installed harnesses. Only the operator may do this. */
         get: operations["list_harnesses"];
         put?: never;
         post?: never;
@@ -750,10 +844,14 @@ export interface paths {
             cookie?: never;
         };
         get?: never;
-        /** Makes or replaces a harness. The body is a tar of one folder, which sandboxes see at `/opt/harness`. Operator only. */
+        /**
+         * Adds or replaces a harness.
+         * @description The body is a tar of one folder, which sandboxes see at `/opt/harness`. Only the operator may
+         *     do this.
+         */
         put: operations["add_harness"];
         post?: never;
-        /** Chats that use it keep their copy. Operator only. */
+        /** Deletes a harness. Chats that use it keep their copy. Only the operator may do this. */
         delete: operations["delete_harness"];
         options?: never;
         head?: never;
@@ -769,7 +867,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Installs `claude-code`, `codex` or `opencode` from its makers' package. Operator only. */
+        /**
+         * Installs `claude-code`, `codex` or `opencode` from its makers' package.
+         * @description Only the operator may do this.
+         */
         post: operations["install_harness"];
         delete?: never;
         options?: never;
@@ -784,7 +885,11 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Server-sent events: first all of the caller's chats, and then those that change. Reading wakes nothing. */
+        /**
+         * Streams the caller's list of chats as server-sent events.
+         * @description The first event has all of the chats, and later ones have those that change. Reading wakes
+         *     nothing.
+         */
         get: operations["follow_chats"];
         put?: never;
         post?: never;
@@ -801,11 +906,11 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Operator only. */
+        /** Says which kernel sandboxes run on. Only the operator may ask. */
         get: operations["get_kernel"];
         put?: never;
         post?: never;
-        /** Goes back to Debian's kernel. Operator only. */
+        /** Removes the lean kernel, so that guests boot Debian's again. Only the operator may do this. */
         delete: operations["remove_kernel"];
         options?: never;
         head?: never;
@@ -821,7 +926,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Compiles the lean kernel. Once a guest has booted on it, every boot uses it. Operator only. */
+        /**
+         * Compiles the lean kernel.
+         * @description Once a guest has booted on it, every boot uses it. Only the operator may do this.
+         */
         post: operations["build_kernel"];
         delete?: never;
         options?: never;
@@ -836,13 +944,17 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** A memory is made at its first use, from its mirror if it has one. */
+        /**
+         * Returns the state of the memory.
+         * @description A memory is made at its first use, from its mirror if it has one.
+         */
         get: operations["get_memory"];
         put?: never;
         post?: never;
         delete?: never;
         options?: never;
         head?: never;
+        /** Changes the memory's time zone. */
         patch: operations["change_memory"];
         trace?: never;
     };
@@ -853,7 +965,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** For `git clone https://HOST/api/v1/memory.git`. */
+        /** Lists a memory's refs, which is the first step of `git clone https://HOST/api/v1/memory.git`. */
         get: operations["list_refs"];
         put?: never;
         post?: never;
@@ -872,7 +984,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** `git-upload-pack` or `git-receive-pack`. */
+        /** Serves a fetch (`git-upload-pack`) or a push (`git-receive-pack`). */
         post: operations["talk_git"];
         delete?: never;
         options?: never;
@@ -887,7 +999,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Broken links and broken conventions. */
+        /** Lists the memory's broken links, and the notes that break its conventions. */
         get: operations["check_memory"];
         put?: never;
         post?: never;
@@ -904,7 +1016,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Newest first, without merges. */
+        /** Lists the memory's commits, the newest first. Merges are left out. */
         get: operations["list_commits"];
         put?: never;
         post?: never;
@@ -921,6 +1033,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Returns a commit's changes, as a patch for each file. */
         get: operations["get_commit"];
         put?: never;
         post?: never;
@@ -939,7 +1052,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Adds a commit that takes this one back. */
+        /** Undoes a commit, by adding one that reverts it. */
         post: operations["undo_commit"];
         delete?: never;
         options?: never;
@@ -956,7 +1069,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Coarsens the timeline now, as is done every hour. */
+        /** Compacts the memory's timeline now. The server also does this every hour. */
         post: operations["compact_memory"];
         delete?: never;
         options?: never;
@@ -971,7 +1084,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Any file's bytes. A picture is shown, and any other file is saved. */
+        /**
+         * Returns the content of any file in the memory.
+         * @description A browser shows a picture, and saves any other file.
+         */
         get: operations["get_attachment"];
         put?: never;
         post?: never;
@@ -988,7 +1104,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Folders first. */
+        /** Lists what is in one of the memory's folders, with folders before files. */
         get: operations["list_notes"];
         put?: never;
         post?: never;
@@ -1008,8 +1124,10 @@ export interface paths {
         get?: never;
         put?: never;
         /**
-         * Takes files and texts out of the memory with its history, mirror, observations, clones and unsaved work, and out of
-         *     chats and the log of calls. If the answer is `behind`, the storage has yet to follow.
+         * Forgets files and texts.
+         * @description They are taken out of the memory with its history, mirror, observations, clones and unsaved
+         *     work, and out of chats and the log of calls. If the response has `behind`, the storage has yet
+         *     to follow.
          */
         post: operations["forget"];
         delete?: never;
@@ -1027,7 +1145,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Takes a tar's files in as they are, as one commit. */
+        /** Imports the files of a tar as they are, in one commit. */
         post: operations["import_memory"];
         delete?: never;
         options?: never;
@@ -1044,7 +1162,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Brings the mirror and the observations up to date now. */
+        /** Brings the memory's mirror and observations up to date now. */
         post: operations["mirror_memory"];
         delete?: never;
         options?: never;
@@ -1059,11 +1177,15 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** A name that would do in a link does for its path too. */
+        /**
+         * Returns a note, with its backlinks.
+         * @description `path` may also be any name that would do in a link to the note.
+         */
         get: operations["get_note"];
+        /** Creates or replaces a note. */
         put: operations["put_note"];
         post?: never;
-        /** It stays in history. */
+        /** Deletes a note. The note stays in the memory's history. */
         delete: operations["delete_note"];
         options?: never;
         head?: never;
@@ -1077,7 +1199,11 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Newest first. Each is a chat's event with its `chat` and `agent`, or a line that a sandbox has added. */
+        /**
+         * Searches the memory's observations, the newest first.
+         * @description An observation is a chat's event with its `chat` and `agent`, or a line that a sandbox has
+         *     added.
+         */
         get: operations["search_observations"];
         put?: never;
         post?: never;
@@ -1096,7 +1222,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Turns `id.md` into `id/_index.md`. */
+        /** Turns a note into a folder: `id.md` becomes `id/_index.md`. */
         post: operations["promote_note"];
         delete?: never;
         options?: never;
@@ -1113,7 +1239,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Makes the index again. */
+        /** Rebuilds the memory's index. */
         post: operations["reindex_memory"];
         delete?: never;
         options?: never;
@@ -1130,7 +1256,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Merges the mirror into the repository. */
+        /** Merges the memory's mirror into its repository. */
         post: operations["restore_memory"];
         delete?: never;
         options?: never;
@@ -1145,7 +1271,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Best first. */
+        /** Searches the memory's notes, the best match first. */
         get: operations["search_notes"];
         put?: never;
         post?: never;
@@ -1162,7 +1288,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** What sandboxes had in `/memory` that could not be saved, in the order of its ids. */
+        /** Lists the work in sandboxes' `/memory` that could not be saved, in the order of its ids. */
         get: operations["list_unsaved"];
         put?: never;
         post?: never;
@@ -1182,6 +1308,7 @@ export interface paths {
         get?: never;
         put?: never;
         post?: never;
+        /** Discards unsaved work. */
         delete: operations["discard_unsaved"];
         options?: never;
         head?: never;
@@ -1195,7 +1322,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** One file's bytes. */
+        /** Returns the content of one file of unsaved work. */
         get: operations["get_unsaved_file"];
         put?: never;
         post?: never;
@@ -1215,8 +1342,9 @@ export interface paths {
         get?: never;
         put?: never;
         /**
-         * Merges its files into the memory. Work that is on a disk is read from it, and what still cannot be saved is then
-         *     listed with its files.
+         * Merges the files of unsaved work into the memory.
+         * @description Work that is on a disk is read from that disk. Whatever still cannot be saved is then listed
+         *     again, with its files.
          */
         post: operations["restore_unsaved"];
         delete?: never;
@@ -1232,8 +1360,13 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Returns the name and the path of the model that a sandbox serves. */
         get: operations["get_model"];
-        /** Swaps the model for `{path}` in the sandbox, or for the body itself, whose name is `?name=`. Requests under way finish. */
+        /**
+         * Swaps the model that a sandbox serves.
+         * @description The body is either `{path}`, which names a file in the sandbox, or the model itself, which
+         *     `?name=` names. Requests that are under way finish.
+         */
         put: operations["swap_model"];
         post?: never;
         delete?: never;
@@ -1251,7 +1384,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** `{prompt}` gives `{response, model}`. It wakes the sandbox. OpenAI's routes are beside this one, under `v1/`. */
+        /**
+         * Answers `{prompt}` with `{response, model}`.
+         * @description The request wakes the sandbox. OpenAI's routes are beside this one, under `v1/`.
+         */
         post: operations["predict"];
         delete?: never;
         options?: never;
@@ -1266,6 +1402,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the services whose settings dormouse knows, so that they can be connected by name. */
         get: operations["list_offers"];
         put?: never;
         post?: never;
@@ -1282,6 +1419,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Returns the OpenAPI document of every route. */
         get: operations["get_openapi"];
         put?: never;
         post?: never;
@@ -1300,7 +1438,11 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** A link and a code with which a device can sign in as the caller, for ten minutes. That device ends with the caller's key or device. */
+        /**
+         * Makes a link and a code with which a device can sign in as the caller.
+         * @description Both work for ten minutes. The new device is signed out when the caller's own key or device is
+         *     revoked.
+         */
         post: operations["create_pairing"];
         delete?: never;
         options?: never;
@@ -1315,7 +1457,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** The caller's limits, and what they use. */
+        /** Returns the caller's limits, and how much of each they use. */
         get: operations["get_quota"];
         put?: never;
         post?: never;
@@ -1334,7 +1476,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Starts the server's program afresh, with its sandboxes left running. Operator only. */
+        /** Restarts the server's program, and leaves its sandboxes running. Operator only. */
         post: operations["reload"];
         delete?: never;
         options?: never;
@@ -1349,7 +1491,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** The end of the console, over the last two boots at most. */
+        /** Returns the end of a sandbox's console output, from its last two boots at most. */
         get: operations["get_console"];
         put?: never;
         post?: never;
@@ -1366,7 +1508,11 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** A WebSocket whose binary messages are VNC's bytes, as noVNC wants them. It wakes the sandbox, and keeps it awake. */
+        /**
+         * Opens a WebSocket to the sandbox's desktop.
+         * @description Binary messages are VNC's bytes, as noVNC expects them. The socket wakes the sandbox, and keeps
+         *     it awake.
+         */
         get: operations["watch_desktop"];
         put?: never;
         post?: never;
@@ -1383,7 +1529,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Up to 512 of the connections and requests that it has made, in the order of their ends. Reading wakes nothing. */
+        /**
+         * Lists up to 512 of the connections and requests that a sandbox has made.
+         * @description They are in the order in which they ended. Reading wakes nothing.
+         */
         get: operations["get_egress"];
         put?: never;
         post?: never;
@@ -1400,9 +1549,12 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** The same as `GET /files`, for the owner's key or cookie. A picture is shown, and any other file is saved. */
+        /**
+         * Downloads a file as `GET /files` does, but with the owner's key or cookie.
+         * @description A browser shows the file if it is an image, and otherwise saves it.
+         */
         get: operations["get_file"];
-        /** The same as `POST /files`, for the owner's key or cookie. */
+        /** Uploads files as `POST /files` does, but with the owner's key or cookie. */
         put: operations["put_file"];
         post?: never;
         delete?: never;
@@ -1418,7 +1570,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** What is in a folder. It wakes the sandbox. */
+        /** Wakes the sandbox and lists what is in a folder. */
         get: operations["get_folder"];
         put?: never;
         post?: never;
@@ -1435,9 +1587,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the holds that keep a sandbox awake. */
         get: operations["list_holds"];
         put?: never;
-        /** Wakes the sandbox, and keeps it from falling asleep by itself. */
+        /** Adds a hold, which wakes the sandbox and keeps it from falling asleep by itself. */
         post: operations["add_hold"];
         delete?: never;
         options?: never;
@@ -1455,6 +1608,7 @@ export interface paths {
         get?: never;
         put?: never;
         post?: never;
+        /** Releases a hold before it expires. */
         delete: operations["release_hold"];
         options?: never;
         head?: never;
@@ -1468,13 +1622,18 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Returns a sandbox's network policy. */
         get: operations["get_policy"];
-        /** What it leaves out is cleared. E2B's header rules stay. */
+        /**
+         * Replaces a sandbox's network policy.
+         * @description Whatever the body leaves out is cleared. E2B's header rules stay.
+         */
         put: operations["set_policy"];
         post?: never;
         delete?: never;
         options?: never;
         head?: never;
+        /** Removes rules from a sandbox's network policy, and adds others. */
         patch: operations["change_policy"];
         trace?: never;
     };
@@ -1485,7 +1644,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** With `Upgrade: tcp`, the connection becomes one to the port. It wakes the sandbox, and keeps it awake. */
+        /**
+         * Turns this connection into a TCP connection to a port in the sandbox.
+         * @description The request needs `Upgrade: tcp`. The tunnel wakes the sandbox, and keeps it awake.
+         */
         get: operations["open_tunnel"];
         put?: never;
         post?: never;
@@ -1502,10 +1664,16 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** The links that still work, oldest first. Their tokens are left out, or a device could keep a link that outlasts it. */
+        /**
+         * Lists the sandbox's preview links that still work, oldest first.
+         * @description Their tokens are left out, so that a device cannot obtain a link that outlasts it.
+         */
         get: operations["list_preview_links"];
         put?: never;
-        /** A link to an HTTP or WebSocket server in the sandbox. Following it wakes the sandbox; asking for it does not. */
+        /**
+         * Makes a link to an HTTP or WebSocket server in the sandbox.
+         * @description Following the link wakes the sandbox. Making the link does not.
+         */
         post: operations["create_preview"];
         delete?: never;
         options?: never;
@@ -1523,7 +1691,7 @@ export interface paths {
         get?: never;
         put?: never;
         post?: never;
-        /** Ends one link, with its cookies and its open connections. */
+        /** Withdraws one preview link. Its cookies stop working, and its open connections are closed. */
         delete: operations["withdraw_preview_link"];
         options?: never;
         head?: never;
@@ -1555,8 +1723,10 @@ export interface paths {
             cookie?: never;
         };
         /**
-         * A WebSocket. Binary messages are the terminal's bytes. The client sends `{cols, rows}` as text, and the server
-         *     `{process, offset}` first, `{}` as a sign of life, and `{ended}` last. It wakes the sandbox and keeps it awake.
+         * Opens a WebSocket to the sandbox's shell.
+         * @description Binary messages are the terminal's bytes, and text messages are JSON. The client sends
+         *     `{cols, rows}`. The server sends `{process, offset}` first, `{}` as a sign of life, and
+         *     `{ended}` last. The socket wakes the sandbox, and keeps it awake.
          */
         get: operations["open_terminal"];
         put?: never;
@@ -1574,6 +1744,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the schedules of the caller's chats. */
         get: operations["list_schedules"];
         put?: never;
         post?: never;
@@ -1593,6 +1764,7 @@ export interface paths {
         get?: never;
         put?: never;
         post?: never;
+        /** Deletes a schedule. */
         delete: operations["remove_schedule"];
         options?: never;
         head?: never;
@@ -1608,7 +1780,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Lets a paused schedule go on, as the caller's. If it has missed any times, it sends one message at once. */
+        /**
+         * Resumes a paused schedule, and ties it to the caller's key or device.
+         * @description If the schedule has missed any times, it sends one message at once.
+         */
         post: operations["resume_schedule"];
         delete?: never;
         options?: never;
@@ -1623,7 +1798,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Who is asking, and what they can make an agent of. */
+        /**
+         * Says who the caller is, and which harnesses they can make an agent of.
+         * @description A device's cookie is renewed by the response.
+         */
         get: operations["get_session"];
         put?: never;
         post?: never;
@@ -1642,6 +1820,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
+        /** Reports whether the app is visible on the calling device. Push messages wait until it is not. */
         post: operations["set_presence"];
         delete?: never;
         options?: never;
@@ -1657,9 +1836,11 @@ export interface paths {
             cookie?: never;
         };
         get?: never;
+        /** Stores the calling device's subscription to push messages. */
         put: operations["subscribe"];
-        /** Sends this device a message now, to see that pushes work. */
+        /** Sends the calling device a push message now, to show that push messages work. */
         post: operations["test_push"];
+        /** Removes the calling device's subscription to push messages. */
         delete: operations["unsubscribe"];
         options?: never;
         head?: never;
@@ -1690,9 +1871,13 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the caller's skills. */
         get: operations["list_skills"];
         put?: never;
-        /** The body is a tar of one folder with a `SKILL.md`, of up to 64 MiB. It replaces a skill of that name, for new chats. */
+        /**
+         * Adds a skill, or replaces the one of that name for new chats.
+         * @description The body is a tar of up to 64 MiB, which holds one folder with a `SKILL.md`.
+         */
         post: operations["add_skill"];
         delete?: never;
         options?: never;
@@ -1710,7 +1895,7 @@ export interface paths {
         get?: never;
         put?: never;
         post?: never;
-        /** Chats that have it keep their copy. */
+        /** Deletes a skill. Chats that have it keep their copy. */
         delete: operations["delete_skill"];
         options?: never;
         head?: never;
@@ -1724,6 +1909,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Returns the server's version, its driver, and notices of what its operator should know. */
         get: operations["get_status"];
         put?: never;
         post?: never;
@@ -1742,7 +1928,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Builds a built-in template, and fetches the kernel. Operator only. */
+        /** Builds a built-in template, and fetches the kernel. Only the operator may do this. */
         post: operations["build_template"];
         delete?: never;
         options?: never;
@@ -1759,7 +1945,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Ours. The template keeps what it has, and the steps that were done stay cached. */
+        /**
+         * Cancels builds of a template.
+         * @description The template does not change, and finished steps stay cached. E2B does not have this route.
+         */
         post: operations["cancel_builds"];
         delete?: never;
         options?: never;
@@ -1775,7 +1964,7 @@ export interface paths {
             cookie?: never;
         };
         get?: never;
-        /** Where an upload's link leads. */
+        /** Receives a tar of a build's files. An upload link leads here, and needs no key. */
         put: operations["put_upload"];
         post?: never;
         delete?: never;
@@ -1791,10 +1980,14 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Operator only. */
+        /** Lists the server's users. Only the operator may do this. */
         get: operations["list_users"];
         put?: never;
-        /** Answers with the user's key, which cannot be shown again. Operator only, by key. */
+        /**
+         * Adds a user.
+         * @description The response has the user's key, which cannot be shown again. This needs the operator's key: a
+         *     paired device will not do.
+         */
         post: operations["add_user"];
         delete?: never;
         options?: never;
@@ -1811,7 +2004,11 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Gives a user a new key, and revokes the old one with its devices and all that they obtained. Operator only, by key. */
+        /**
+         * Gives a user a new key.
+         * @description The old key is revoked, with its devices and all that they obtained. This needs the operator's
+         *     key: a paired device will not do.
+         */
         post: operations["replace_key"];
         delete?: never;
         options?: never;
@@ -1827,10 +2024,13 @@ export interface paths {
             cookie?: never;
         };
         get?: never;
-        /** Gives a user limits of their own, in the place of the configuration's. Operator only. */
+        /**
+         * Gives a user limits of their own, in place of the configuration's.
+         * @description Only the operator may do this.
+         */
         put: operations["set_quota"];
         post?: never;
-        /** Gives a user the configuration's limits again. Operator only. */
+        /** Gives a user the configuration's limits again. Only the operator may do this. */
         delete: operations["reset_quota"];
         options?: never;
         head?: never;
@@ -1846,7 +2046,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** A CSV export from a password manager or a browser, of up to 8 MiB and 10,000 rows. */
+        /**
+         * Imports logins from the CSV export of a password manager or a browser.
+         * @description The file may have up to 8 MiB and 10,000 rows.
+         */
         post: operations["import_logins"];
         delete?: never;
         options?: never;
@@ -1861,8 +2064,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the items in the vault, without their secrets. */
         get: operations["list_vault_items"];
         put?: never;
+        /** Adds an item to the vault. */
         post: operations["add_vault_item"];
         delete?: never;
         options?: never;
@@ -1880,9 +2085,11 @@ export interface paths {
         get?: never;
         put?: never;
         post?: never;
+        /** Deletes an item from the vault. */
         delete: operations["delete_vault_item"];
         options?: never;
         head?: never;
+        /** Changes an item in the vault. */
         patch: operations["change_vault_item"];
         trace?: never;
     };
@@ -1893,10 +2100,16 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** The token is its own proof. Looking does not use it up. */
+        /**
+         * Returns what a vault link asks for.
+         * @description The token is the only proof that is needed. This request does not use it up.
+         */
         get: operations["get_vault_link"];
         put?: never;
-        /** Works once, and tells the agent that has asked. `kind` and `urls` are the link's, whatever the body says. */
+        /**
+         * Stores what a vault link asks for, and tells the agent that asked.
+         * @description A link works once. The item gets the link's `kind` and `urls`, whatever the body says.
+         */
         post: operations["answer_vault_link"];
         delete?: never;
         options?: never;
@@ -1911,6 +2124,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the webhooks of the caller's chats, without their secrets. */
         get: operations["list_webhooks"];
         put?: never;
         post?: never;
@@ -1930,6 +2144,7 @@ export interface paths {
         get?: never;
         put?: never;
         post?: never;
+        /** Deletes a webhook. */
         delete: operations["remove_webhook"];
         options?: never;
         head?: never;
@@ -1943,7 +2158,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** The variables that the sandbox gives every process. */
+        /** Returns the environment variables that the sandbox gives every process. */
         get: operations["get_variables"];
         put?: never;
         post?: never;
@@ -1961,15 +2176,18 @@ export interface paths {
             cookie?: never;
         };
         /**
-         * Wakes the sandbox. A failure after the first bytes breaks the connection, so a part never passes for the whole. It
-         *     takes one `Range`. E2B's `signature` and `signature_expiration` can stand in for the token.
+         * Wakes the sandbox and downloads a file.
+         * @description A failure after the first bytes breaks the connection, so a part never passes for the whole. A
+         *     request may have one `Range`. E2B's `signature` and `signature_expiration` can stand in for the
+         *     token.
          */
         get: operations["download"];
         put?: never;
         /**
-         * Wakes the sandbox. The body is the file's bytes, or a form whose parts are named `file` and have paths as their
-         *     file names; either may be gzipped. Folders are made as needed, and a file is replaced only once all of it has
-         *     arrived. `X-Metadata-KEY` headers are kept with it.
+         * Wakes the sandbox and uploads files.
+         * @description The body is one file's bytes, or a form whose parts are named `file` and have paths as their
+         *     file names. Either may be gzipped. Missing folders are created, and a file is replaced only once
+         *     all of it has arrived. `X-Metadata-KEY` headers are kept with each file.
          */
         post: operations["upload"];
         delete?: never;
@@ -1987,7 +2205,11 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** It lasts through a pause. Past 64 in a sandbox, the one that has gone longest without being read ends. */
+        /**
+         * Starts a watcher of a folder, whose changes the client then polls for.
+         * @description A watcher lasts through a pause. When a sandbox has more than 64, the one that has gone longest
+         *     without being read ends.
+         */
         post: operations["create_watcher"];
         delete?: never;
         options?: never;
@@ -2004,6 +2226,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
+        /** Returns the changes that a watcher has seen since it was last read. */
         post: operations["get_watcher_events"];
         delete?: never;
         options?: never;
@@ -2020,7 +2243,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Up to 100,000 entries. */
+        /** Lists up to 100,000 entries of a folder. */
         post: operations["list_dir"];
         delete?: never;
         options?: never;
@@ -2037,7 +2260,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Makes its parents too. */
+        /** Creates a folder, and any of its parents that are missing. */
         post: operations["make_dir"];
         delete?: never;
         options?: never;
@@ -2054,6 +2277,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
+        /** Moves or renames a file or a folder. */
         post: operations["move_entry"];
         delete?: never;
         options?: never;
@@ -2070,7 +2294,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Removes a folder with all that it holds. It succeeds if there is nothing there. */
+        /** Removes a file, or a folder with all that it holds. Removing a missing path succeeds. */
         post: operations["remove_entry"];
         delete?: never;
         options?: never;
@@ -2087,6 +2311,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
+        /** Stops a watcher. */
         post: operations["remove_watcher"];
         delete?: never;
         options?: never;
@@ -2103,6 +2328,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
+        /** Describes a file, a folder or a symbolic link. */
         post: operations["stat"];
         delete?: never;
         options?: never;
@@ -2119,6 +2345,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
+        /** Streams the changes in a folder, until the client leaves or the call times out. */
         post: operations["watch_dir"];
         delete?: never;
         options?: never;
@@ -2133,7 +2360,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** With `E2b-Sandbox-Id` it is about that sandbox. */
+        /** Checks that the server is up. With `E2b-Sandbox-Id`, checks that this sandbox is running. */
         get: operations["health"];
         put?: never;
         post?: never;
@@ -2152,7 +2379,11 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Takes up to 1 MiB, signed as Standard Webhooks do or with `X-Hub-Signature-256`. A replay stores nothing new. */
+        /**
+         * Delivers up to 1 MiB to a webhook.
+         * @description The delivery must be signed as Standard Webhooks do, or with `X-Hub-Signature-256`. A replay
+         *     stores nothing new.
+         */
         post: operations["deliver"];
         delete?: never;
         options?: never;
@@ -2167,7 +2398,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** For Prometheus. Operator only. */
+        /** Returns the host's metrics, for Prometheus. Only the operator may read them. */
         get: operations["get_metrics"];
         put?: never;
         post?: never;
@@ -2184,7 +2415,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Where a service sends the owner's browser after they have signed in. The state is its proof, and works once. */
+        /**
+         * Finishes signing in to a service, which sends the owner's browser here.
+         * @description `state` is the only proof that is needed, and it works once.
+         */
         get: operations["finish_sign_in"];
         put?: never;
         post?: never;
@@ -2203,7 +2437,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Ours: the client has the output before `dormouse.offset`. */
+        /**
+         * Confirms that the client has received a process's output before `dormouse.offset`.
+         * @description E2B does not have this route.
+         */
         post: operations["acknowledge"];
         delete?: never;
         options?: never;
@@ -2220,6 +2457,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
+        /** Closes a process's stdin. */
         post: operations["close_stdin"];
         delete?: never;
         options?: never;
@@ -2236,7 +2474,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Attaches to a process, from `dormouse.offset` or else from now. One that has ended lately can still be attached to. */
+        /**
+         * Streams a process's output, from `dormouse.offset` or else from now.
+         * @description A client can still attach to a process that has recently ended.
+         */
         post: operations["connect_process"];
         delete?: never;
         options?: never;
@@ -2253,7 +2494,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** The running processes that were started through the API. It wakes a sleeping sandbox, and boots none. */
+        /**
+         * Lists the running processes that were started through the API.
+         * @description Listing wakes a sleeping sandbox, but boots none.
+         */
         post: operations["list_processes"];
         delete?: never;
         options?: never;
@@ -2270,7 +2514,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Answers once the process has taken the bytes. */
+        /** Writes to a process's stdin or terminal, and answers once the process has taken the bytes. */
         post: operations["send_input"];
         delete?: never;
         options?: never;
@@ -2287,7 +2531,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Signals the process's group. */
+        /** Sends a signal to a process's group. */
         post: operations["send_signal"];
         delete?: never;
         options?: never;
@@ -2305,8 +2549,8 @@ export interface paths {
         get?: never;
         put?: never;
         /**
-         * Wakes the sandbox and starts a process, as the user in `Authorization: Basic`. A client that leaves does not end it, but
-         *     `Connect-Timeout-Ms` does.
+         * Wakes the sandbox and starts a process, as the user in `Authorization: Basic`.
+         * @description The process keeps running if the client leaves, but `Connect-Timeout-Ms` ends it.
          */
         post: operations["start_process"];
         delete?: never;
@@ -2324,7 +2568,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Passes each message on as it comes, in order. */
+        /** Writes a stream of input to a process. Each message is passed on as it arrives, in order. */
         post: operations["stream_input"];
         delete?: never;
         options?: never;
@@ -2341,7 +2585,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Resizes the process's terminal. */
+        /** Resizes a process's terminal. */
         post: operations["update_process"];
         delete?: never;
         options?: never;
@@ -2358,7 +2602,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** The same as `POST /v2/sandboxes`. */
+        /** Creates a running sandbox, exactly as `POST /v2/sandboxes` does. */
         post: operations["create_sandbox_v1"];
         delete?: never;
         options?: never;
@@ -2373,10 +2617,11 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Describes a sandbox, with the tokens for its processes, files and ports. */
         get: operations["get_sandbox"];
         put?: never;
         post?: never;
-        /** Ends the VM and deletes its disk. Its forks and snapshots are not affected. */
+        /** Stops a sandbox's VM and deletes its disk. Its forks and snapshots are not affected. */
         delete: operations["delete_sandbox"];
         options?: never;
         head?: never;
@@ -2392,7 +2637,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** The same as `POST /v2/sandboxes/{id}/connect`. */
+        /** Wakes or resumes a sandbox, exactly as `POST /v2/sandboxes/{id}/connect` does. */
         post: operations["connect_sandbox_v1"];
         delete?: never;
         options?: never;
@@ -2409,7 +2654,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Makes running copies, with the disk and RAM of one instant. The parent goes on, or stays asleep. */
+        /**
+         * Makes running copies of a sandbox, with its disk and RAM as of one instant.
+         * @description The parent keeps running, or stays asleep.
+         */
         post: operations["fork_sandbox"];
         delete?: never;
         options?: never;
@@ -2424,7 +2672,11 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** A sample for each 5 seconds of the last 10 minutes that it was awake, as the host sees it. It wakes nothing. */
+        /**
+         * Returns a sandbox's use of CPU, RAM and disk, as the host sees it.
+         * @description There is a sample for each 5 seconds of the last 10 minutes that the sandbox was awake. Asking
+         *     does not wake the sandbox.
+         */
         get: operations["get_sandbox_metrics"];
         put?: never;
         post?: never;
@@ -2442,7 +2694,10 @@ export interface paths {
             cookie?: never;
         };
         get?: never;
-        /** E2B's way to replace what is allowed and denied, and the header rules. The rest of the policy stays. */
+        /**
+         * Replaces a sandbox's allowed hosts, denied hosts and header rules, in E2B's form.
+         * @description The rest of the sandbox's policy does not change.
+         */
         put: operations["set_network"];
         post?: never;
         delete?: never;
@@ -2460,7 +2715,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Saves its RAM and ends its VM. With `memory: false` it keeps only its disk, even if it was asleep already. */
+        /**
+         * Saves a sandbox's RAM and stops its VM.
+         * @description With `memory: false` the sandbox keeps only its disk, even if it was already asleep.
+         */
         post: operations["pause_sandbox"];
         delete?: never;
         options?: never;
@@ -2476,7 +2734,7 @@ export interface paths {
             cookie?: never;
         };
         get?: never;
-        /** Sets how long it is kept once it is paused. */
+        /** Sets how long a sandbox is kept once it is paused. */
         put: operations["set_retention"];
         post?: never;
         delete?: never;
@@ -2494,7 +2752,10 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Its id or name then serves as a `templateID`. From E2B's SDKs, it replaces one of the same name. */
+        /**
+         * Takes a snapshot of a sandbox. The snapshot's id or name then serves as a `templateID`.
+         * @description A snapshot that one of E2B's SDKs takes replaces any other of the same name.
+         */
         post: operations["take_snapshot"];
         delete?: never;
         options?: never;
@@ -2511,7 +2772,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Moves its end, either way. */
+        /** Moves a sandbox's timeout earlier or later. */
         post: operations["set_timeout"];
         delete?: never;
         options?: never;
@@ -2526,8 +2787,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists the caller's secrets by name, without their values. */
         get: operations["list_secrets"];
         put?: never;
+        /** Stores a new secret. */
         post: operations["create_secret"];
         delete?: never;
         options?: never;
@@ -2542,10 +2805,12 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Describes a secret, without its value. */
         get: operations["get_secret"];
         put?: never;
-        /** Running sandboxes use the new value from their next request. */
+        /** Gives a secret a new value, which running sandboxes use from their next request. */
         post: operations["update_secret"];
+        /** Deletes a secret. */
         delete: operations["delete_secret"];
         options?: never;
         head?: never;
@@ -2559,7 +2824,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Oldest first. */
+        /** Lists the caller's snapshots, oldest first. */
         get: operations["list_snapshots"];
         put?: never;
         post?: never;
@@ -2576,9 +2841,12 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** The template that a name or an alias means. */
+        /** Returns the template that a name or an alias stands for. */
         get: operations["get_alias"];
-        /** Ours: makes `{name}` another name of a template, so that an id which is written into a program keeps working. */
+        /**
+         * Makes `{name}` another name for a template.
+         * @description An id that is written into a program can so keep working. E2B does not have this route.
+         */
         put: operations["set_alias"];
         post?: never;
         delete?: never;
@@ -2596,7 +2864,9 @@ export interface paths {
         };
         get?: never;
         put?: never;
+        /** Points tags at the build that `target` names. */
         post: operations["add_tags"];
+        /** Removes tags from a template. */
         delete: operations["remove_tags"];
         options?: never;
         head?: never;
@@ -2613,7 +2883,10 @@ export interface paths {
         get?: never;
         put?: never;
         post?: never;
-        /** Deletes a snapshot, a template, one `NAME:TAG` or an alias of the caller's. Sandboxes made from it are not affected. */
+        /**
+         * Deletes a snapshot, a template, one `NAME:TAG` or an alias that belongs to the caller.
+         * @description Sandboxes that were made from it are not affected.
+         */
         delete: operations["delete_template"];
         options?: never;
         head?: never;
@@ -2627,7 +2900,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Newest first. */
+        /** Lists a template's builds, newest first. */
         get: operations["list_builds"];
         put?: never;
         post?: never;
@@ -2644,6 +2917,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Returns a build's status, and a page of its log. */
         get: operations["get_build_status"];
         put?: never;
         post?: never;
@@ -2660,7 +2934,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** A user's uploads serve all their templates. The hash is only a name, of letters and digits. */
+        /**
+         * Returns a link for uploading a tar of files, and says whether those files are already there.
+         * @description A user's uploads serve all of their templates. The hash is only a name, of letters and digits.
+         */
         get: operations["get_upload_link"];
         put?: never;
         post?: never;
@@ -2677,6 +2954,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Lists a template's tags, each with the build that it leads to. */
         get: operations["list_tags"];
         put?: never;
         post?: never;
@@ -2693,12 +2971,13 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Asking keeps nothing awake. */
+        /** Lists the caller's sandboxes. Listing keeps none of them awake. */
         get: operations["list_sandboxes"];
         put?: never;
         /**
-         * Makes a running sandbox of a template or a snapshot. A built-in template is built at its first use. The same
-         *     `Idempotency-Key` again gives the same sandbox, for as long as that exists.
+         * Creates a running sandbox from a template or a snapshot.
+         * @description A built-in template is built at its first use. Repeating a request with the same
+         *     `Idempotency-Key` returns the same sandbox, for as long as that sandbox exists.
          */
         post: operations["create_sandbox"];
         delete?: never;
@@ -2716,7 +2995,11 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** Wakes or resumes it: 200 if it was running, else 201. A timeout is only ever extended. */
+        /**
+         * Wakes or resumes a sandbox.
+         * @description The status is 200 if the sandbox was already running, and otherwise 201. This route can extend
+         *     a timeout, but never shortens one.
+         */
         post: operations["connect_sandbox"];
         delete?: never;
         options?: never;
@@ -2731,7 +3014,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Those that have been built, by name. */
+        /** Lists the templates that have been built, by name. */
         get: operations["list_templates"];
         put?: never;
         post?: never;
@@ -2748,6 +3031,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
+        /** Describes the template that has this name or alias. */
         get: operations["get_template"];
         put?: never;
         post?: never;
@@ -2766,6 +3050,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
+        /** Starts a registered build, with the recipe in the body. */
         post: operations["start_build"];
         delete?: never;
         options?: never;
@@ -2782,7 +3067,7 @@ export interface paths {
         };
         get?: never;
         put?: never;
-        /** The template keeps what it has until the build has succeeded. */
+        /** Registers a build of a template. The template does not change until the build has succeeded. */
         post: operations["request_build"];
         delete?: never;
         options?: never;
@@ -3325,7 +3610,7 @@ export interface components {
             /** @enum {string} */
             type: "tool_output";
         } | {
-            diffs: components["schemas"]["Diff"][];
+            diffs: components["schemas"]["ToolDiff"][];
             id: string;
             /** @enum {string} */
             type: "tool_diff";
@@ -3862,10 +4147,10 @@ export interface components {
             mail?: components["schemas"]["NewMailAccount"] | null;
             /**
              * @default {
-             *       "authorization_url": null,
              *       "client_id": null,
              *       "client_secret": null,
              *       "scope": null,
+             *       "authorization_url": null,
              *       "token_url": null
              *     }
              */
@@ -4018,14 +4303,14 @@ export interface components {
             cpuCount?: number | null;
             /**
              * @default {
+             *       "name": null,
              *       "diskMB": null,
              *       "idleSeconds": null,
+             *       "secrets": [],
+             *       "throwaway": false,
              *       "memory": false,
              *       "memoryCredentials": false,
-             *       "name": null,
-             *       "policy": null,
-             *       "secrets": [],
-             *       "throwaway": false
+             *       "policy": null
              *     }
              */
             dormouse?: components["schemas"]["NewSandboxExtras"];
@@ -4890,18 +5175,18 @@ export interface components {
         Start: {
             /**
              * @default {
-             *       "acknowledge": false,
              *       "argv": null,
-             *       "detached": false
+             *       "detached": false,
+             *       "acknowledge": false
              *     }
              */
             dormouse?: components["schemas"]["StartExtras"];
             /**
              * @default {
-             *       "args": [],
              *       "cmd": "",
-             *       "cwd": null,
-             *       "envs": {}
+             *       "args": [],
+             *       "envs": {},
+             *       "cwd": null
              *     }
              */
             process?: components["schemas"]["Config"];
@@ -5114,6 +5399,12 @@ export interface components {
             sandbox?: string | null;
             /** @description `asking`, `running`, `done`, `failed`, `unknown`, `invalid`, `denied` or `rejected`. */
             status: string;
+        };
+        /** @description The changes to one file. */
+        ToolDiff: {
+            /** @description The hunks of a unified diff. */
+            patch: string;
+            path: string;
         };
         Transform: {
             /**
@@ -5691,11 +5982,11 @@ export interface operations {
     list_calls: {
         parameters: {
             query?: {
-                /** @description A sandbox's id. */
+                /** @description Lists only the calls from the sandbox with this id. */
                 sandbox?: string;
-                /** @description Only those made before this `created_at`. */
+                /** @description Lists only the calls that were made before this `created_at`. */
                 before?: string;
-                /** @description Up to 1000. The default is 100. */
+                /** @description The most calls to list, up to 1000. The default is 100. */
                 limit?: number;
             };
             header?: never;
@@ -5717,6 +6008,7 @@ export interface operations {
     list_chats: {
         parameters: {
             query?: {
+                /** @description Lists only the chats with the agent of this name. */
                 agent?: string;
             };
             header?: never;
@@ -5823,7 +6115,7 @@ export interface operations {
                 };
                 content?: never;
             };
-            /** @description It has an outcome already */
+            /** @description The approval has an outcome already */
             409: {
                 headers: {
                     [name: string]: unknown;
@@ -5877,11 +6169,11 @@ export interface operations {
     get_events: {
         parameters: {
             query?: {
-                /** @description False ends the stream at the newest event. */
+                /** @description If false, the stream ends at the newest event. */
                 follow?: boolean;
-                /** @description The same as `Last-Event-ID`, which wins. */
+                /** @description The stream starts after the event with this number. `Last-Event-ID` overrides it. */
                 after?: number;
-                /** @description The stream ends with this event, or at the newest. */
+                /** @description The stream ends with the event with this number, or at the newest if that comes first. */
                 until?: number;
             };
             header?: {
@@ -5907,7 +6199,7 @@ export interface operations {
     add_file: {
         parameters: {
             query?: {
-                /** @description What to call it. */
+                /** @description The name to give the file. */
                 name?: string;
             };
             header?: {
@@ -5935,10 +6227,10 @@ export interface operations {
             };
         };
     };
-    get_file: {
+    get_chat_file: {
         parameters: {
             query?: {
-                /** @description What to call it. */
+                /** @description The name to give the file. */
                 name?: string;
             };
             header?: never;
@@ -6075,7 +6367,10 @@ export interface operations {
     clean: {
         parameters: {
             query?: {
-                /** @description In the place of `sandbox.keep_unused`. */
+                /**
+                 * @description How long something must have gone unused to be removed. The default is the setting
+                 *     `sandbox.keep_unused`.
+                 */
                 unused_seconds?: number;
             };
             header?: never;
@@ -6239,7 +6534,7 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description Signed out */
+            /** @description The device is signed out */
             204: {
                 headers: {
                     [name: string]: unknown;
@@ -6278,7 +6573,7 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description Nothing is held on them */
+            /** @description Nothing is held on the end user */
             204: {
                 headers: {
                     [name: string]: unknown;
@@ -6514,11 +6809,11 @@ export interface operations {
     add_harness: {
         parameters: {
             query: {
-                /** @description Once for each word */
+                /** @description Given once for each word of the command */
                 command: string[];
-                /** @description How long it may take over each step of starting or resuming. The default is 30. */
+                /** @description How long the harness may take over each step of starting or resuming. The default is 30. */
                 timeout_seconds?: number;
-                /** @description Whether it may be started, and a session opened in it, before a chat needs that. */
+                /** @description Whether the harness may be started, and a session opened in it, before a chat needs that. */
                 start_ahead?: boolean;
             };
             header?: never;
@@ -6643,7 +6938,7 @@ export interface operations {
     build_kernel: {
         parameters: {
             query?: {
-                /** @description Compile today's source, even if the cache has a kernel. */
+                /** @description If true, today's source is compiled even if the cache has a kernel. */
                 fresh?: boolean;
             };
             header?: never;
@@ -6770,12 +7065,13 @@ export interface operations {
     list_commits: {
         parameters: {
             query?: {
-                /** @description Only those that changed this file or folder. */
+                /** @description Lists only the commits that changed this file or folder. */
                 path?: string;
+                /** @description How many of the newest commits to leave out. */
                 skip?: number;
-                /** @description Up to 1000. The default is 50. */
+                /** @description The most commits to list, up to 1000. The default is 50. */
                 limit?: number;
-                /** @description Leaves out the server's own. */
+                /** @description If true, the server's own commits are left out. */
                 brief?: boolean;
             };
             header?: never;
@@ -6867,7 +7163,7 @@ export interface operations {
     get_attachment: {
         parameters: {
             query?: {
-                /** @description From the repository's root. */
+                /** @description The path from the root of the memory's repository. */
                 path?: string;
             };
             header?: never;
@@ -6890,7 +7186,7 @@ export interface operations {
     list_notes: {
         parameters: {
             query?: {
-                /** @description From the repository's root. */
+                /** @description The path from the root of the memory's repository. */
                 path?: string;
             };
             header?: never;
@@ -6980,7 +7276,7 @@ export interface operations {
     get_note: {
         parameters: {
             query?: {
-                /** @description From the repository's root. */
+                /** @description The path from the root of the memory's repository. */
                 path?: string;
             };
             header?: never;
@@ -7002,7 +7298,7 @@ export interface operations {
     put_note: {
         parameters: {
             query?: {
-                /** @description From the repository's root. */
+                /** @description The path from the root of the memory's repository. */
                 path?: string;
             };
             header?: never;
@@ -7028,7 +7324,7 @@ export interface operations {
     delete_note: {
         parameters: {
             query?: {
-                /** @description From the repository's root. */
+                /** @description The path from the root of the memory's repository. */
                 path?: string;
             };
             header?: never;
@@ -7049,9 +7345,9 @@ export interface operations {
     search_observations: {
         parameters: {
             query?: {
-                /** @description Words that a line must all have. */
+                /** @description Lists only the observations that have all of these words. */
                 q?: string;
-                /** @description Up to 1000. The default is 50. */
+                /** @description The most observations to list, up to 1000. The default is 50. */
                 limit?: number;
             };
             header?: never;
@@ -7073,7 +7369,7 @@ export interface operations {
     promote_note: {
         parameters: {
             query?: {
-                /** @description From the repository's root. */
+                /** @description The path from the root of the memory's repository. */
                 path?: string;
             };
             header?: {
@@ -7143,9 +7439,9 @@ export interface operations {
     search_notes: {
         parameters: {
             query: {
-                /** @description Words, and phrases in quotes. */
+                /** @description The words to search for. A phrase goes in quotes. */
                 q: string;
-                /** @description Up to 200. The default is 20. */
+                /** @description The most notes to list, up to 200. The default is 20. */
                 limit?: number;
             };
             header?: never;
@@ -7167,9 +7463,9 @@ export interface operations {
     list_unsaved: {
         parameters: {
             query?: {
-                /** @description Up to 1000. The default is 100. */
+                /** @description The most entries to list, up to 1000. The default is 100. */
                 limit?: number;
-                /** @description The id of the last one of the page before. */
+                /** @description The id of the last entry of the previous page. */
                 cursor?: string;
             };
             header?: never;
@@ -7211,6 +7507,7 @@ export interface operations {
     get_unsaved_file: {
         parameters: {
             query: {
+                /** @description The file's path, as the list of unsaved work gives it. */
                 path: string;
             };
             header?: never;
@@ -7301,7 +7598,7 @@ export interface operations {
                 };
                 content?: never;
             };
-            /** @description It did not load, and the old one serves */
+            /** @description The new model did not load, and the old one still serves */
             422: {
                 headers: {
                     [name: string]: unknown;
@@ -7421,7 +7718,7 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description It has begun */
+            /** @description The reload has begun */
             202: {
                 headers: {
                     [name: string]: unknown;
@@ -7463,7 +7760,7 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description Connected */
+            /** @description The WebSocket is open */
             101: {
                 headers: {
                     [name: string]: unknown;
@@ -7475,9 +7772,9 @@ export interface operations {
     get_egress: {
         parameters: {
             query?: {
-                /** @description The `seq` of the last entry that is not wanted. `Last-Event-ID` wins over it. */
+                /** @description The list starts after the entry with this `seq`. `Last-Event-ID` overrides it. */
                 after?: number;
-                /** @description True gives all of them as server-sent events, and then new ones as they come. */
+                /** @description If true, all the entries are sent as server-sent events, and then new ones as they come. */
                 follow?: boolean;
             };
             header?: never;
@@ -7502,11 +7799,17 @@ export interface operations {
     get_file: {
         parameters: {
             query: {
-                /** @description Relative to the user's home. Any bytes, percent-encoded. */
+                /**
+                 * @description The path, which starts at the user's home if it is relative. It may hold any bytes,
+                 *     percent-encoded.
+                 */
                 path: string;
-                /** @description Owns what is created. */
+                /** @description The user in the sandbox to act as, who owns what is created. */
                 username?: string;
-                /** @description Ours. The content is a tar of one file or folder, placed as `cp -r` would. */
+                /**
+                 * @description Whether the content is a tar of one file or folder, which is placed as `cp -r` would place
+                 *     it. E2B does not have this parameter.
+                 */
                 archive?: boolean;
             };
             header?: never;
@@ -7531,11 +7834,17 @@ export interface operations {
     put_file: {
         parameters: {
             query: {
-                /** @description Relative to the user's home. Any bytes, percent-encoded. */
+                /**
+                 * @description The path, which starts at the user's home if it is relative. It may hold any bytes,
+                 *     percent-encoded.
+                 */
                 path: string;
-                /** @description Owns what is created. */
+                /** @description The user in the sandbox to act as, who owns what is created. */
                 username?: string;
-                /** @description Ours. The content is a tar of one file or folder, placed as `cp -r` would. */
+                /**
+                 * @description Whether the content is a tar of one file or folder, which is placed as `cp -r` would place
+                 *     it. E2B does not have this parameter.
+                 */
                 archive?: boolean;
             };
             header?: never;
@@ -7563,11 +7872,17 @@ export interface operations {
     get_folder: {
         parameters: {
             query: {
-                /** @description Relative to the user's home. Any bytes, percent-encoded. */
+                /**
+                 * @description The path, which starts at the user's home if it is relative. It may hold any bytes,
+                 *     percent-encoded.
+                 */
                 path: string;
-                /** @description Owns what is created. */
+                /** @description The user in the sandbox to act as, who owns what is created. */
                 username?: string;
-                /** @description Ours. The content is a tar of one file or folder, placed as `cp -r` would. */
+                /**
+                 * @description Whether the content is a tar of one file or folder, which is placed as `cp -r` would place
+                 *     it. E2B does not have this parameter.
+                 */
                 archive?: boolean;
             };
             header?: never;
@@ -7741,14 +8056,14 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description Connected */
+            /** @description The tunnel is open */
             101: {
                 headers: {
                     [name: string]: unknown;
                 };
                 content?: never;
             };
-            /** @description Nothing listens there */
+            /** @description Nothing listens on the port */
             502: {
                 headers: {
                     [name: string]: unknown;
@@ -7760,9 +8075,9 @@ export interface operations {
     list_preview_links: {
         parameters: {
             query?: {
-                /** @description With none, all are given. */
+                /** @description The most items to return. By default all are returned. */
                 limit?: number;
-                /** @description From the `X-Next-Token` header, which an answer has while more remain. */
+                /** @description The `X-Next-Token` header of the previous page, which is present while more items remain. */
                 nextToken?: string;
             };
             header?: never;
@@ -7823,7 +8138,7 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description Withdrawn */
+            /** @description The link is withdrawn */
             204: {
                 headers: {
                     [name: string]: unknown;
@@ -7844,7 +8159,7 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description Closed */
+            /** @description The preview is closed */
             204: {
                 headers: {
                     [name: string]: unknown;
@@ -7856,8 +8171,9 @@ export interface operations {
     open_terminal: {
         parameters: {
             query?: {
-                /** @description The shell that an earlier socket had, and how much of its output came. */
+                /** @description The id of the shell that an earlier socket was attached to. */
                 process?: string;
+                /** @description How many bytes of that shell's output the client has received. */
                 offset?: number;
             };
             header?: never;
@@ -7868,7 +8184,7 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description Connected */
+            /** @description The WebSocket is open */
             101: {
                 headers: {
                     [name: string]: unknown;
@@ -7927,7 +8243,7 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description It is not paused now */
+            /** @description The schedule is not paused now */
             204: {
                 headers: {
                     [name: string]: unknown;
@@ -7968,7 +8284,7 @@ export interface operations {
             };
         };
         responses: {
-            /** @description Noted */
+            /** @description The report is noted */
             204: {
                 headers: {
                     [name: string]: unknown;
@@ -7990,7 +8306,7 @@ export interface operations {
             };
         };
         responses: {
-            /** @description Stored */
+            /** @description The subscription is stored */
             204: {
                 headers: {
                     [name: string]: unknown;
@@ -8008,7 +8324,7 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description The service has it */
+            /** @description The push service has accepted the message */
             204: {
                 headers: {
                     [name: string]: unknown;
@@ -8026,7 +8342,7 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description Removed */
+            /** @description The subscription is removed */
             204: {
                 headers: {
                     [name: string]: unknown;
@@ -8147,7 +8463,7 @@ export interface operations {
     build_template: {
         parameters: {
             query?: {
-                /** @description Use today's packages, not the cache's copy. */
+                /** @description If true, the build uses today's packages in place of the cache's copy. */
                 fresh?: boolean;
             };
             header?: never;
@@ -8171,7 +8487,7 @@ export interface operations {
     cancel_builds: {
         parameters: {
             query?: {
-                /** @description With none, all that are under way. */
+                /** @description The build to cancel. By default all of the template's unfinished builds are cancelled. */
                 build?: string;
             };
             header?: never;
@@ -8182,7 +8498,7 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description They have ended */
+            /** @description The builds have ended */
             204: {
                 headers: {
                     [name: string]: unknown;
@@ -8333,7 +8649,7 @@ export interface operations {
     import_logins: {
         parameters: {
             query?: {
-                /** @description Whether the file's password wins over another that the vault has for the same login. */
+                /** @description Whether the file's password replaces another that the vault has for the same login. */
                 replace?: boolean;
             };
             header?: {
@@ -8429,7 +8745,7 @@ export interface operations {
             query?: never;
             header?: never;
             path: {
-                /** @description An id, or a name */
+                /** @description The item's id or name */
                 item: string;
             };
             cookie?: never;
@@ -8543,7 +8859,7 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description By name */
+            /** @description The variables, by name */
             200: {
                 headers: {
                     [name: string]: unknown;
@@ -8555,11 +8871,17 @@ export interface operations {
     download: {
         parameters: {
             query: {
-                /** @description Relative to the user's home. Any bytes, percent-encoded. */
+                /**
+                 * @description The path, which starts at the user's home if it is relative. It may hold any bytes,
+                 *     percent-encoded.
+                 */
                 path: string;
-                /** @description Owns what is created. */
+                /** @description The user in the sandbox to act as, who owns what is created. */
                 username?: string;
-                /** @description Ours. The content is a tar of one file or folder, placed as `cp -r` would. */
+                /**
+                 * @description Whether the content is a tar of one file or folder, which is placed as `cp -r` would place
+                 *     it. E2B does not have this parameter.
+                 */
                 archive?: boolean;
             };
             header?: never;
@@ -8582,11 +8904,17 @@ export interface operations {
     upload: {
         parameters: {
             query: {
-                /** @description Relative to the user's home. Any bytes, percent-encoded. */
+                /**
+                 * @description The path, which starts at the user's home if it is relative. It may hold any bytes,
+                 *     percent-encoded.
+                 */
                 path: string;
-                /** @description Owns what is created. */
+                /** @description The user in the sandbox to act as, who owns what is created. */
                 username?: string;
-                /** @description Ours. The content is a tar of one file or folder, placed as `cp -r` would. */
+                /**
+                 * @description Whether the content is a tar of one file or folder, which is placed as `cp -r` would place
+                 *     it. E2B does not have this parameter.
+                 */
                 archive?: boolean;
             };
             header?: never;
@@ -8823,7 +9151,7 @@ export interface operations {
         };
         requestBody?: never;
         responses: {
-            /** @description It is up */
+            /** @description The server or the sandbox is up */
             200: {
                 headers: {
                     [name: string]: unknown;
@@ -8887,9 +9215,13 @@ export interface operations {
     finish_sign_in: {
         parameters: {
             query?: {
+                /** @description The value that the link for signing in carried. */
                 state?: string;
+                /** @description The authorization code. */
                 code?: string;
+                /** @description The service's reason for giving no code. */
                 error?: string;
+                /** @description The authorization server that has answered. */
                 iss?: string;
             };
             header?: never;
@@ -9223,7 +9555,7 @@ export interface operations {
             };
         };
         responses: {
-            /** @description A sandbox or an error for each */
+            /** @description A sandbox or an error for each copy */
             201: {
                 headers: {
                     [name: string]: unknown;
@@ -9237,7 +9569,9 @@ export interface operations {
     get_sandbox_metrics: {
         parameters: {
             query?: {
+                /** @description The time of the earliest sample to return, in Unix seconds. */
                 start?: number;
+                /** @description The time of the latest sample to return, in Unix seconds. */
                 end?: number;
             };
             header?: never;
@@ -9297,28 +9631,28 @@ export interface operations {
             };
         };
         responses: {
-            /** @description It is asleep, or cold */
+            /** @description The sandbox is asleep, or cold */
             204: {
                 headers: {
                     [name: string]: unknown;
                 };
                 content?: never;
             };
-            /** @description It was not running */
+            /** @description The sandbox was not running */
             409: {
                 headers: {
                     [name: string]: unknown;
                 };
                 content?: never;
             };
-            /** @description It has work in progress */
+            /** @description The sandbox has work in progress */
             423: {
                 headers: {
                     [name: string]: unknown;
                 };
                 content?: never;
             };
-            /** @description The host's disk has no room for its RAM, and it stays awake */
+            /** @description The host's disk has no room for the RAM, so the sandbox stays awake */
             507: {
                 headers: {
                     [name: string]: unknown;
@@ -9408,7 +9742,7 @@ export interface operations {
                 };
                 content?: never;
             };
-            /** @description It follows our rules, and has no timeout */
+            /** @description The sandbox follows dormouse's rules, and has no timeout */
             409: {
                 headers: {
                     [name: string]: unknown;
@@ -9420,9 +9754,9 @@ export interface operations {
     list_secrets: {
         parameters: {
             query?: {
-                /** @description With none, all are given. */
+                /** @description The most items to return. By default all are returned. */
                 limit?: number;
-                /** @description From the `X-Next-Token` header, which an answer has while more remain. */
+                /** @description The `X-Next-Token` header of the previous page, which is present while more items remain. */
                 nextToken?: string;
             };
             header?: never;
@@ -9539,13 +9873,13 @@ export interface operations {
     list_snapshots: {
         parameters: {
             query?: {
-                /** @description Only those taken of this sandbox. */
+                /** @description Lists only the snapshots that were taken of this sandbox. */
                 sandboxID?: string;
-                /** @description Only the one with this name or id. */
+                /** @description Lists only the snapshot with this name or id. */
                 name?: string;
-                /** @description With none, all are given. */
+                /** @description The most items to return. By default all are returned. */
                 limit?: number;
-                /** @description From the `X-Next-Token` header, which an answer has while more remain. */
+                /** @description The `X-Next-Token` header of the previous page, which is present while more items remain. */
                 nextToken?: string;
             };
             header?: never;
@@ -9680,11 +10014,13 @@ export interface operations {
     list_builds: {
         parameters: {
             query?: {
+                /** @description Lists only builds that have one of these statuses, which are separated by commas. */
                 statuses?: string;
+                /** @description Lists only builds that have one of these tags, which are separated by commas. */
                 tags?: string;
-                /** @description With none, all are given. */
+                /** @description The most items to return. By default all are returned. */
                 limit?: number;
-                /** @description From the `X-Next-Token` header, which an answer has while more remain. */
+                /** @description The `X-Next-Token` header of the previous page, which is present while more items remain. */
                 nextToken?: string;
             };
             header?: never;
@@ -9708,8 +10044,9 @@ export interface operations {
     get_build_status: {
         parameters: {
             query?: {
+                /** @description How many log entries to skip. */
                 logsOffset?: number;
-                /** @description Up to 1000, which is the default. */
+                /** @description The most log entries to return: up to 1000, which is the default. */
                 limit?: number;
             };
             header?: never;
@@ -9777,17 +10114,22 @@ export interface operations {
     list_sandboxes: {
         parameters: {
             query?: {
-                /** @description `running`, `paused`, or both with a comma. */
+                /** @description The states to list: `running`, `paused`, or both with a comma between them. */
                 state?: string;
-                /** @description `KEY=VALUE&…`, each percent-encoded. All must match. */
+                /** @description Pairs of the form `KEY=VALUE&…`, each percent-encoded. A sandbox must match them all. */
                 metadata?: string;
+                /** @description The template or snapshot that the sandboxes were made from, as `NAME` or `NAME:TAG`. */
                 template?: string;
+                /** @description The earliest `startedAt` to list, such as `2030-01-31T12:00:00Z`. */
                 startedAfter?: string;
-                /** @description `asc` or `desc`, by `startedAt`. The default is `desc` for E2B's SDKs, and `asc` for any other client. */
+                /**
+                 * @description The order by `startedAt`: `asc` or `desc`. The default is `desc` for E2B's SDKs, and `asc`
+                 *     for any other client.
+                 */
                 order?: string;
-                /** @description With none, all are given. */
+                /** @description The most items to return. By default all are returned. */
                 limit?: number;
-                /** @description From the `X-Next-Token` header, which an answer has while more remain. */
+                /** @description The `X-Next-Token` header of the previous page, which is present while more items remain. */
                 nextToken?: string;
             };
             header?: never;
@@ -9872,9 +10214,9 @@ export interface operations {
     list_templates: {
         parameters: {
             query?: {
-                /** @description With none, all are given. */
+                /** @description The most items to return. By default all are returned. */
                 limit?: number;
-                /** @description From the `X-Next-Token` header, which an answer has while more remain. */
+                /** @description The `X-Next-Token` header of the previous page, which is present while more items remain. */
                 nextToken?: string;
             };
             header?: never;

@@ -160,7 +160,7 @@ impl<'a> Transcript<'a> {
             // The message has waited behind a turn that is in an earlier batch.
             None => self.read_message(number).await?,
         };
-        self.turns.push(Turn {
+        self.turns.push(TurnRecord {
             number,
             time,
             from: message["from"].as_str().unwrap_or("user").into(),
