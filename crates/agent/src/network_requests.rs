@@ -71,7 +71,7 @@ pub(crate) async fn ask(
     }
     let id = ApprovalId::generate();
     Approvals::request(&mut tx, &sandbox.owner, chat, Topic::Network, &id, question).await?;
-    Ok(conversations.log.commit_news(tx, chat).await?)
+    Ok(conversations.log.commit_and_notify(tx, chat).await?)
 }
 
 /// Stores an answer, and its changes to the sandbox's policy and to the agent, in one commit.

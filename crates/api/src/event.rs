@@ -1,6 +1,9 @@
 //! The events in a chat's log.
 //!
 //! [`Event`] is stored as well as sent: add variants and fields with defaults, and change none.
+//! Forgetting finds free text by the field's name, so list a new name in `EVENT_FIELDS`, in the
+//! `agent` crate's `forgetting/fields.rs`.
+//!
 //! The OpenAPI document, and through it the app's types, are generated from these types.
 
 use serde::{Deserialize, Serialize};

@@ -8,7 +8,7 @@ use dormouse_api::browser::{self as api, NewLease, Profile, Released, SiteGrant}
 use dormouse_base::{UserId, clip, new_id, now};
 use dormouse_gateway::Gateway;
 use dormouse_sandbox::{END_USER, Policy, Sandbox, Sandboxes, Sizes};
-use dormouse_store::{Store, Whose};
+use dormouse_store::{Principal, Store};
 use dormouse_templates::{BROWSER, Library};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -54,7 +54,7 @@ pub struct Browsers {
 
 /// What is kept of a lease, in order to tell a later caller why it has ended.
 struct EndedLease {
-    whose: Whose,
+    principal: Principal,
     id: String,
     control: Control,
 }
@@ -94,7 +94,7 @@ impl Browsers {
     /// This is not safe to cancel: the caller must run it to its end.
     pub async fn acquire(
         self: &Arc<Self>,
-        whose: &Whose,
+        principal: &Principal,
         agent: Option<&Agent>,
         wanted: NewLease,
     ) -> Result<api::Lease> {
@@ -102,8 +102,8 @@ impl Browsers {
         let chat = agent.and_then(|agent| agent.chat.as_deref());
         // The lease outlives the call that acquires it, so its span has no parent.
         let span =
-            tracing::info_span!(parent: None, "lease", lease = %id, user = %whose.owner, chat);
-        self.start_lease(id, whose, agent, wanted)
+            tracing::info_span!(parent: None, "lease", lease = %id, user = %principal.owner, chat);
+        self.start_lease(id, principal, agent, wanted)
             .instrument(span)
             .await
     }
@@ -111,7 +111,7 @@ impl Browsers {
     async fn start_lease(
         self: &Arc<Self>,
         id: String,
-        whose: &Whose,
+        principal: &Principal,
         agent: Option<&Agent>,
         wanted: NewLease,
     ) -> Result<api::Lease> {
@@ -123,12 +123,12 @@ impl Browsers {
             .min(MAX_WAIT_SECONDS);
         let (ticket, role) = self
             .profile_locks
-            .admit(whose, &profile, wanted.mode, wait_seconds)
+            .admit(principal, &profile, wanted.mode, wait_seconds)
             .await?;
 
-        let sandbox = self.create_sandbox(&id, whose, agent).await?;
+        let sandbox = self.create_sandbox(&id, principal, agent).await?;
         let started = self
-            .start_chromium(&sandbox, whose, agent, &profile, &ticket.lock)
+            .start_chromium(&sandbox, principal, agent, &profile, &ticket.lock)
             .await;
         let chromium = match started {
             Ok(chromium) => chromium,
@@ -141,7 +141,7 @@ impl Browsers {
 
         let lease = Arc::new(Lease {
             id,
-            whose: whose.clone(),
+            principal: principal.clone(),
             profile,
             is_writable: role == Role::Writer,
             agent: agent.cloned(),
@@ -174,10 +174,10 @@ impl Browsers {
     async fn create_sandbox(
         &self,
         lease_id: &str,
-        whose: &Whose,
+        principal: &Principal,
         agent: Option<&Agent>,
     ) -> Result<Arc<Sandbox>> {
-        let template = self.library.template(&whose.owner, BROWSER).await?;
+        let template = self.library.template(&principal.owner, BROWSER).await?;
         let sizes = Sizes {
             disk_mib: Some(DISK_MIB),
             ..Sizes::default()
@@ -191,19 +191,19 @@ impl Browsers {
         };
         spec.throwaway = true;
         spec.labels = [(LEASE_LABEL.into(), lease_id.to_owned())].into();
-        if let Some(end_user) = &whose.end_user {
+        if let Some(end_user) = &principal.end_user {
             spec.metadata.insert(END_USER.into(), end_user.into());
         }
         Ok(self
             .sandboxes
-            .create_awake(&whose.owner, None, spec)
+            .create_awake(&principal.owner, None, spec)
             .await?)
     }
 
     async fn start_chromium(
         &self,
         sandbox: &Arc<Sandbox>,
-        whose: &Whose,
+        principal: &Principal,
         agent: Option<&Agent>,
         profile: &str,
         lock: &ProfileLock,
@@ -211,7 +211,7 @@ impl Browsers {
         let vm = sandbox.wake().await?;
 
         let loading = lock.storage.read().await;
-        let content = profiles::load(&self.store, whose, profile).await?;
+        let content = profiles::load(&self.store, principal, profile).await?;
         drop(loading);
 
         let pin = self.gateway.leaf_pin();
@@ -251,7 +251,7 @@ impl Browsers {
         let mut ended = self.ended.lock();
         ended.truncate(MAX_ENDED_LEASES - 1);
         ended.push_front(EndedLease {
-            whose: lease.whose.clone(),
+            principal: lease.principal.clone(),
             id: lease.id.clone(),
             control,
         });
@@ -259,8 +259,8 @@ impl Browsers {
 
     /// Runs one action in a lease's browser. This may ask the user, and wait for their answer.
     pub async fn step(&self, client: &dyn Client, step: Step) -> Result<Outcome> {
-        let lease = self.lease(client.whose(), client.agent(), step.lease.as_deref())?;
-        let span = tracing::info_span!("step", lease = %lease.id, user = %lease.whose.owner);
+        let lease = self.lease(client.principal(), client.agent(), step.lease.as_deref())?;
+        let span = tracing::info_span!("step", lease = %lease.id, user = %lease.principal.owner);
         let runner = StepRunner {
             lease: &lease,
             client,
@@ -271,11 +271,11 @@ impl Browsers {
     }
 
     /// The leases that `agent` holds, or with no agent all of the user's.
-    pub fn leases(&self, whose: &Whose, agent: Option<&Agent>) -> Vec<Arc<Lease>> {
+    pub fn leases(&self, principal: &Principal, agent: Option<&Agent>) -> Vec<Arc<Lease>> {
         let leases = self.leases.lock();
         leases
             .iter()
-            .filter(|lease| lease.whose == *whose && lease.is_usable_by(agent))
+            .filter(|lease| lease.principal == *whose && lease.is_usable_by(agent))
             .cloned()
             .collect()
     }
@@ -283,15 +283,15 @@ impl Browsers {
     /// Finds a lease by its id. With no id, the caller must have just one that is running.
     pub fn lease(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         agent: Option<&Agent>,
         id: Option<&str>,
     ) -> Result<Arc<Lease>> {
-        let mut leases = self.leases(whose, agent);
+        let mut leases = self.leases(principal, agent);
         if let Some(id) = id {
             return match leases.into_iter().find(|lease| lease.id == id) {
                 Some(lease) => Ok(lease),
-                None => Err(self.explain_missing(whose, id)),
+                None => Err(self.explain_missing(principal, id)),
             };
         }
 
@@ -310,11 +310,11 @@ impl Browsers {
         }
     }
 
-    fn explain_missing(&self, whose: &Whose, id: &str) -> Error {
+    fn explain_missing(&self, principal: &Principal, id: &str) -> Error {
         let ended = self.ended.lock();
         if let Some(lease) = ended
             .iter()
-            .find(|lease| lease.whose == *whose && lease.id == id)
+            .find(|lease| lease.principal == *whose && lease.id == id)
             && let Err(error) = lease.control.check_running(id)
         {
             return error;
@@ -328,11 +328,11 @@ impl Browsers {
     /// Ends a lease. An agent's release first waits for a takeover to end.
     pub async fn release(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         agent: Option<&Agent>,
         id: Option<&str>,
     ) -> Result<Released> {
-        let lease = self.lease(whose, agent, id)?;
+        let lease = self.lease(principal, agent, id)?;
         if agent.is_none() {
             return Ok(lease.end("the user has ended it").await);
         }
@@ -343,12 +343,12 @@ impl Browsers {
     /// Makes a lease expire `minutes` from now.
     pub fn extend(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         agent: Option<&Agent>,
         id: Option<&str>,
         minutes: Option<u64>,
     ) -> Result<api::Lease> {
-        let lease = self.lease(whose, agent, id)?;
+        let lease = self.lease(principal, agent, id)?;
         let expires_at = now() + lease_duration_ms(minutes)?;
         lease.check_running()?;
         lease
@@ -357,13 +357,13 @@ impl Browsers {
         Ok(lease.describe())
     }
 
-    pub async fn profiles(&self, whose: &Whose) -> Result<Vec<Profile>> {
-        profiles::list(&self.store, whose).await
+    pub async fn profiles(&self, principal: &Principal) -> Result<Vec<Profile>> {
+        profiles::list(&self.store, principal).await
     }
 
-    pub async fn delete_profile(&self, whose: &Whose, name: &str) -> Result<()> {
+    pub async fn delete_profile(&self, principal: &Principal, name: &str) -> Result<()> {
         let name = profiles::normalize_name(Some(name))?;
-        let lock = self.profile_locks.get(whose, &name);
+        let lock = self.profile_locks.get(principal, &name);
         let _deleting = lock.storage.write().await;
         // Every lease, and every request that waits for one, has a reference to the lock.
         if Arc::strong_count(&lock) > 1 {
@@ -371,16 +371,16 @@ impl Browsers {
                 "the profile `{name}` is in use; release its leases first"
             )));
         }
-        profiles::delete(&self.store, whose, &name).await
+        profiles::delete(&self.store, principal, &name).await
     }
 
-    pub async fn grants(&self, whose: &Whose) -> Result<Vec<SiteGrant>> {
-        self.grants.list(whose).await
+    pub async fn grants(&self, principal: &Principal) -> Result<Vec<SiteGrant>> {
+        self.grants.list(principal).await
     }
 
     /// Stores a grant, or revokes it if it has no access.
-    pub async fn set_grant(&self, whose: &Whose, grant: SiteGrant) -> Result<()> {
-        self.grants.set(whose, grant).await
+    pub async fn set_grant(&self, principal: &Principal, grant: SiteGrant) -> Result<()> {
+        self.grants.set(principal, grant).await
     }
 
     /// Revokes the grants that an owner and their end users have given an agent, so that a later
@@ -390,11 +390,11 @@ impl Browsers {
     }
 
     /// Ends a user's leases, and erases their profiles, vault, grants and guidance.
-    pub async fn erase(&self, whose: &Whose) -> Result<()> {
+    pub async fn erase(&self, principal: &Principal) -> Result<()> {
         // Otherwise a lease that is still starting would save the profile again.
-        self.profile_locks.erase(whose);
-        end_all(self.leases(whose, None), USER_ERASED).await;
-        self.store.erase_privates(whose).await?;
+        self.profile_locks.erase(principal);
+        end_all(self.leases(principal, None), USER_ERASED).await;
+        self.store.erase_privates(principal).await?;
         Ok(())
     }
 

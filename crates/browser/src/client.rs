@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use dormouse_api::approval::Question;
 use dormouse_base::ChatId;
 use dormouse_sandbox::Sandbox;
-use dormouse_store::Whose;
+use dormouse_store::Principal;
 use serde_json::Value;
 
 use crate::prompt::ALLOW_ONCE;
@@ -28,7 +28,7 @@ pub struct Agent {
 #[async_trait]
 pub trait Client: Send + Sync {
     /// The user whose profiles, grants and vault the call uses.
-    fn whose(&self) -> &Whose;
+    fn principal(&self) -> &Principal;
 
     /// The calling agent, or `None` if the user is calling. The user is never asked for approval.
     fn agent(&self) -> Option<&Agent>;

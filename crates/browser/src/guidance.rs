@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use dormouse_api::units::timestamp;
 use dormouse_base::now;
-use dormouse_store::{Change, Named, Store, Whose};
+use dormouse_store::{Change, Named, Principal, Store};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
@@ -72,7 +72,7 @@ impl Guidance {
         }
     }
 
-    pub async fn record(&self, whose: &Whose, record: Record) -> Result<Outcome> {
+    pub async fn record(&self, principal: &Principal, record: Record) -> Result<Outcome> {
         let url = site::web_url(&record.site)?;
         let site = site::of(&url);
         let note = record.note.filter(|note| !note.trim().is_empty());
@@ -81,7 +81,7 @@ impl Guidance {
         }
 
         let _writing = self.write_lock.lock().await;
-        let mut guidance = self.load_or_create(whose, site).await?;
+        let mut guidance = self.load_or_create(principal, site).await?;
         if let Some(note) = note {
             guidance.add_note(&note)?;
         }
@@ -95,7 +95,7 @@ impl Guidance {
             )));
         }
 
-        self.save(whose, site, &guidance).await?;
+        self.save(principal, site, &guidance).await?;
         Ok(Outcome::new(
             format!("Recorded for {site}."),
             json!({"site": site}),
@@ -105,7 +105,7 @@ impl Guidance {
     /// Searches by a URL, a host, or words. With a `profile`, only its outcomes are shown.
     pub async fn search(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         query: &str,
         profile: Option<&str>,
     ) -> Result<Outcome> {
@@ -116,7 +116,7 @@ impl Guidance {
 
         let mut text = String::new();
         let mut sites = Vec::new();
-        for row in self.all(whose).await? {
+        for row in self.all(principal).await? {
             let mut guidance = row.spec;
             if let Some(profile) = &profile {
                 guidance.outcomes.retain(|name, _| name == profile);
@@ -148,8 +148,8 @@ impl Guidance {
     }
 
     /// All of a user's guidance, as a JSON object with a key for each site.
-    pub async fn export(&self, whose: &Whose) -> Result<Value> {
-        let rows = self.all(whose).await?;
+    pub async fn export(&self, principal: &Principal) -> Result<Value> {
+        let rows = self.all(principal).await?;
         Ok(rows
             .into_iter()
             .map(|row| (row.name, json!(row.spec)))
@@ -159,49 +159,49 @@ impl Guidance {
     /// Passes each entry's site and text to `edit`, which returns whether it has changed the text.
     pub async fn edit(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         mut edit: impl FnMut(&str, &mut String) -> bool,
     ) -> Result<()> {
         let _writing = self.write_lock.lock().await;
-        for mut row in self.all(whose).await? {
+        for mut row in self.all(principal).await? {
             let mut has_changed = false;
             for entry in row.spec.entries_mut() {
                 has_changed |= edit(&row.name, &mut entry.text);
             }
             if has_changed {
-                self.save(whose, &row.name, &row.spec).await?;
+                self.save(principal, &row.name, &row.spec).await?;
             }
         }
         Ok(())
     }
 
     /// Deletes all that is recorded of a site.
-    pub async fn forget(&self, whose: &Whose, site: &str) -> Result<()> {
+    pub async fn forget(&self, principal: &Principal, site: &str) -> Result<()> {
         let url = site::web_url(site)?;
         let site = site::of(&url);
 
         let _writing = self.write_lock.lock().await;
-        if self.load(whose, site).await?.is_none() {
+        if self.load(principal, site).await?.is_none() {
             return Err(Error::Missing(format!("nothing is recorded of {site}")));
         }
         let change = Change::remove(KIND, site);
-        self.store.change_privates(whose, [change]).await?;
+        self.store.change_privates(principal, [change]).await?;
         Ok(())
     }
 
-    async fn all(&self, whose: &Whose) -> Result<Vec<Named<SiteGuidance>>> {
-        Ok(self.store.privates(whose, KIND).await?)
+    async fn all(&self, principal: &Principal) -> Result<Vec<Named<SiteGuidance>>> {
+        Ok(self.store.privates(principal, KIND).await?)
     }
 
-    async fn load(&self, whose: &Whose, site: &str) -> Result<Option<SiteGuidance>> {
-        Ok(self.store.private(whose, KIND, site).await?)
+    async fn load(&self, principal: &Principal, site: &str) -> Result<Option<SiteGuidance>> {
+        Ok(self.store.private(principal, KIND, site).await?)
     }
 
-    async fn load_or_create(&self, whose: &Whose, site: &str) -> Result<SiteGuidance> {
-        if let Some(guidance) = self.load(whose, site).await? {
+    async fn load_or_create(&self, principal: &Principal, site: &str) -> Result<SiteGuidance> {
+        if let Some(guidance) = self.load(principal, site).await? {
             return Ok(guidance);
         }
-        if self.all(whose).await?.len() >= MAX_SITES {
+        if self.all(principal).await?.len() >= MAX_SITES {
             return Err(Error::TooMany(format!(
                 "a user may have guidance for {MAX_SITES} sites"
             )));
@@ -209,9 +209,9 @@ impl Guidance {
         Ok(SiteGuidance::default())
     }
 
-    async fn save(&self, whose: &Whose, site: &str, guidance: &SiteGuidance) -> Result<()> {
+    async fn save(&self, principal: &Principal, site: &str, guidance: &SiteGuidance) -> Result<()> {
         let change = Change::put(KIND, site, guidance)?;
-        self.store.change_privates(whose, [change]).await?;
+        self.store.change_privates(principal, [change]).await?;
         Ok(())
     }
 }

@@ -22,7 +22,7 @@ use std::time::Duration;
 use dormouse_api::browser::{self as api, Released};
 use dormouse_api::units::timestamp;
 use dormouse_base::{clip, fault, now};
-use dormouse_store::{Store, Whose};
+use dormouse_store::{Principal, Store};
 use serde_json::json;
 use tokio::sync::{Mutex, MutexGuard, RwLock, watch};
 use tokio::time::{sleep, timeout};
@@ -50,7 +50,7 @@ const NOT_SAVED: Released = Released {
 
 pub struct Lease {
     pub(crate) id: String,
-    pub(crate) whose: Whose,
+    pub(crate) principal: Principal,
     pub(crate) profile: String,
     /// Whether the lease saves its changes to the profile when it ends.
     pub(crate) is_writable: bool,
@@ -359,7 +359,7 @@ impl Lease {
         let (storage, problem) = match self.chromium.close().await {
             Ok(storage) => (storage.archive, storage.problem),
             Err(error) => {
-                let previous = profiles::load(store, &self.whose, &self.profile).await?;
+                let previous = profiles::load(store, &self.principal, &self.profile).await?;
                 let problem = format!(
                     "its cookies are saved, but local storage and IndexedDB stay as they were: \
                      {error}"
@@ -370,7 +370,7 @@ impl Lease {
 
         fault::step("browser.saving").map_err(dormouse_store::Error::from)?;
         let content = Content { cookies, storage };
-        profiles::save(store, &self.whose, &self.profile, &content).await?;
+        profiles::save(store, &self.principal, &self.profile, &content).await?;
         Ok(Released {
             saved: true,
             problem,

@@ -45,7 +45,7 @@ pub use actions::{Action, Step};
 pub use browsers::{Browsers, LEASE_LABEL};
 pub use chromium::CHROMIUM;
 pub use client::{Agent, Client, Outcome};
-pub use dormouse_store::Whose;
+pub use dormouse_store::Principal;
 pub use error::Error;
 pub use guidance::{Guidance, Record};
 pub use lease::Lease;

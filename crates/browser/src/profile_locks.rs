@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use dormouse_api::browser::LeaseMode;
-use dormouse_store::Whose;
+use dormouse_store::Principal;
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, watch};
 use tokio::time::timeout;
@@ -20,7 +20,7 @@ const MAX_WAITING: usize = 50;
 #[derive(Default)]
 pub struct ProfileLocks {
     /// The key is a user and the name of one of their profiles.
-    locks: Mutex<HashMap<(Whose, String), Weak<ProfileLock>>>,
+    locks: Mutex<HashMap<(Principal, String), Weak<ProfileLock>>>,
 }
 
 #[derive(Default)]
@@ -40,11 +40,13 @@ pub struct Ticket {
 }
 
 impl ProfileLocks {
-    pub fn get(&self, whose: &Whose, profile: &str) -> Arc<ProfileLock> {
+    pub fn get(&self, principal: &Principal, profile: &str) -> Arc<ProfileLock> {
         let mut locks = self.locks.lock();
         locks.retain(|_, lock| lock.strong_count() > 0);
 
-        let entry = locks.entry((whose.clone(), profile.into())).or_default();
+        let entry = locks
+            .entry((principal.clone(), profile.into()))
+            .or_default();
         let lock = entry.upgrade().unwrap_or_default();
         *entry = Arc::downgrade(&lock);
         lock
@@ -53,12 +55,12 @@ impl ProfileLocks {
     /// Waits until the profile has room for another lease.
     pub async fn admit(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         profile: &str,
         mode: LeaseMode,
         wait_seconds: u64,
     ) -> Result<(Ticket, Role)> {
-        let ticket = Ticket::join(self.get(whose, profile), mode);
+        let ticket = Ticket::join(self.get(principal, profile), mode);
         let waiting = ticket.lock.queue.borrow().waiting();
         if waiting > MAX_WAITING {
             tracing::info!(waiting, "lease refused: the profile's queue is full");
@@ -82,9 +84,9 @@ impl ProfileLocks {
     }
 
     /// Marks all of a user's locks as erased, and forgets them.
-    pub fn erase(&self, whose: &Whose) {
+    pub fn erase(&self, principal: &Principal) {
         let mut locks = self.locks.lock();
-        for (_, lock) in locks.extract_if(|(user, _), _| user == whose) {
+        for (_, lock) in locks.extract_if(|(user, _), _| user == principal) {
             if let Some(lock) = lock.upgrade() {
                 lock.is_erased.store(true, Ordering::SeqCst);
             }

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use dormouse_api::browser::Profile;
 use dormouse_api::units::timestamp;
-use dormouse_store::{Change, Named, Store, Whose};
+use dormouse_store::{Change, Named, Principal, Store};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -50,8 +50,8 @@ pub fn normalize_name(given: Option<&str>) -> Result<String> {
     Ok(name)
 }
 
-pub async fn list(store: &Store, whose: &Whose) -> Result<Vec<Profile>> {
-    let rows = store.privates(whose, SUMMARY_KIND).await?;
+pub async fn list(store: &Store, principal: &Principal) -> Result<Vec<Profile>> {
+    let rows = store.privates(principal, SUMMARY_KIND).await?;
     Ok(rows.into_iter().map(describe).collect())
 }
 
@@ -65,11 +65,11 @@ fn describe(row: Named<Summary>) -> Profile {
 }
 
 /// Loads a profile. One that has never been saved is empty, if the user may have another.
-pub async fn load(store: &Store, whose: &Whose, name: &str) -> Result<Content> {
-    if let Some(content) = store.private(whose, CONTENT_KIND, name).await? {
+pub async fn load(store: &Store, principal: &Principal, name: &str) -> Result<Content> {
+    if let Some(content) = store.private(principal, CONTENT_KIND, name).await? {
         return Ok(content);
     }
-    if list(store, whose).await?.len() >= MAX_PROFILES {
+    if list(store, principal).await?.len() >= MAX_PROFILES {
         return Err(Error::TooMany(format!(
             "a user may have {MAX_PROFILES} browser profiles; use one of those"
         )));
@@ -77,7 +77,12 @@ pub async fn load(store: &Store, whose: &Whose, name: &str) -> Result<Content> {
     Ok(Content::default())
 }
 
-pub async fn save(store: &Store, whose: &Whose, name: &str, content: &Content) -> Result<()> {
+pub async fn save(
+    store: &Store,
+    principal: &Principal,
+    name: &str,
+    content: &Content,
+) -> Result<()> {
     let summary = Summary {
         sites: content.cookies.iter().map(site_of_cookie).collect(),
         // Base64 takes four letters for three bytes.
@@ -87,7 +92,7 @@ pub async fn save(store: &Store, whose: &Whose, name: &str, content: &Content) -
         Change::put(SUMMARY_KIND, name, &summary)?,
         Change::put(CONTENT_KIND, name, content)?,
     ];
-    store.change_privates(whose, changes).await?;
+    store.change_privates(principal, changes).await?;
     Ok(())
 }
 
@@ -96,8 +101,10 @@ fn site_of_cookie(cookie: &Value) -> String {
     site::of_host(host).to_owned()
 }
 
-pub async fn delete(store: &Store, whose: &Whose, name: &str) -> Result<()> {
-    let summary = store.private::<Summary>(whose, SUMMARY_KIND, name).await?;
+pub async fn delete(store: &Store, principal: &Principal, name: &str) -> Result<()> {
+    let summary = store
+        .private::<Summary>(principal, SUMMARY_KIND, name)
+        .await?;
     if summary.is_none() {
         return Err(Error::Missing(format!(
             "there is no browser profile named `{name}`"
@@ -107,7 +114,7 @@ pub async fn delete(store: &Store, whose: &Whose, name: &str) -> Result<()> {
         Change::remove(SUMMARY_KIND, name),
         Change::remove(CONTENT_KIND, name),
     ];
-    store.change_privates(whose, changes).await?;
+    store.change_privates(principal, changes).await?;
     store.flush().await?;
     Ok(())
 }

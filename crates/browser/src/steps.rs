@@ -76,7 +76,7 @@ impl StepRunner<'_> {
             ));
         }
 
-        let stored = self.grants.list(self.client.whose()).await?;
+        let stored = self.grants.list(self.client.principal()).await?;
         let agent = self.client.agent();
         let grants = agent.map(|agent| Grants::new(&agent.name, stored, &context.grants));
 

@@ -287,7 +287,7 @@ impl Approvals {
             return Ok(());
         }
         Self::request(&mut tx, &chat.owner, &chat.id, Topic::Call, id, question).await?;
-        self.log.commit_news(tx, &chat.id).await?;
+        self.log.commit_and_notify(tx, &chat.id).await?;
 
         // The owner reads the main agent's chat, and might not look in a task agent's.
         if let Some(task) = &chat.spec.task {

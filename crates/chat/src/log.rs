@@ -1,7 +1,7 @@
 //! Each chat's numbered log of events, and waiting for it to grow.
 //!
 //! To add events along with other changes, append them to a transaction and commit that through
-//! [`Log::commit`] or [`Log::commit_news`], which wake the readers.
+//! [`Log::commit`] or [`Log::commit_and_notify`], which wake the readers.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ pub struct Log {
     store: Store,
     watchers: Arc<Mutex<HashMap<ChatId, watch::Sender<()>>>>,
     changes: broadcast::Sender<ChatId>,
-    news: broadcast::Sender<ChatId>,
+    notifications: broadcast::Sender<ChatId>,
 }
 
 impl Log {
@@ -37,7 +37,7 @@ impl Log {
             store,
             watchers: Arc::default(),
             changes: broadcast::Sender::new(4096),
-            news: broadcast::Sender::new(256),
+            notifications: broadcast::Sender::new(256),
         }
     }
 
@@ -66,8 +66,8 @@ impl Log {
     }
 
     /// Receives the id of any user's chat that may have a notification due.
-    pub fn subscribe_to_news(&self) -> broadcast::Receiver<ChatId> {
-        self.news.subscribe()
+    pub fn subscribe_to_notifications(&self) -> broadcast::Receiver<ChatId> {
+        self.notifications.subscribe()
     }
 
     /// Adds one event in a transaction of its own.
@@ -94,7 +94,7 @@ impl Log {
             tx.append_event(chat, &Event::AgentFile { file }).await?;
         }
         Self::set_latest(&mut tx, chat, &Latest::new(LatestKind::Notified, text)).await?;
-        self.commit_news(tx, chat).await
+        self.commit_and_notify(tx, chat).await
     }
 
     /// Adds a link and notifies the owner. It is a notice, and so no part of the agent's answer.
@@ -105,7 +105,7 @@ impl Log {
         };
         tx.append_event(chat, &link).await?;
         Self::set_latest(&mut tx, chat, &Latest::new(LatestKind::Notified, text)).await?;
-        self.commit_news(tx, chat).await
+        self.commit_and_notify(tx, chat).await
     }
 
     /// Records what the chat's list entry shows. Call this right after appending its event.
@@ -118,7 +118,7 @@ impl Log {
             let title = clip(&latest.text, MAX_DEFAULT_TITLE);
             tx.title_chat_if_untitled(chat, &title).await?;
         }
-        tx.set_chat_latest(chat, latest, latest.kind.is_news())
+        tx.set_chat_latest(chat, latest, latest.kind.needs_notification())
             .await?;
         Ok(())
     }
@@ -131,9 +131,9 @@ impl Log {
     }
 
     /// Commits a transaction that has also called [`Log::set_latest`], and wakes the notifier too.
-    pub async fn commit_news(&self, tx: Transaction, chat: &ChatId) -> Result<(), Error> {
+    pub async fn commit_and_notify(&self, tx: Transaction, chat: &ChatId) -> Result<(), Error> {
         self.commit(tx, chat).await?;
-        let _ = self.news.send(chat.clone()); // There need not be a listener.
+        let _ = self.notifications.send(chat.clone()); // There need not be a listener.
         Ok(())
     }
 

@@ -239,7 +239,7 @@ impl Schedules {
             tx.append_event(chat, &Event::Notice { text }).await?;
             Log::set_latest(&mut tx, chat, &latest).await?;
         }
-        self.log.commit_news(tx, chat).await
+        self.log.commit_and_notify(tx, chat).await
     }
 }
 

@@ -14,7 +14,7 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use dormouse_api::process::SANDBOX_HEADER;
-use dormouse_http_common::auth::Inside;
+use dormouse_http_common::auth::OpenedByToken;
 use dormouse_http_common::auth::bind_to;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::header;
@@ -31,18 +31,18 @@ const ALLOW_ANY_SITE: [(&str, &str); 3] = [
 ];
 
 /// The sandbox that the request's signature opens, or its access token if it has no signature.
-pub struct InsideOrSigned(pub Arc<Sandbox>);
+pub struct OpenedByTokenOrSignature(pub Arc<Sandbox>);
 
-impl FromRequestParts<Arc<Node>> for InsideOrSigned {
+impl FromRequestParts<Arc<Node>> for OpenedByTokenOrSignature {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, node: &Arc<Node>) -> Result<Self> {
-        let Inside(sandbox) = match SignedUrl::parse(parts)? {
+        let OpenedByToken(sandbox) = match SignedUrl::parse(parts)? {
             Some(url) => {
                 let sandbox = authorize(node, parts, &url)?;
-                Inside::admit(Ok(sandbox)).await?
+                OpenedByToken::admit(Ok(sandbox)).await?
             }
-            None => Inside::from_request_parts(parts, node).await?,
+            None => OpenedByToken::from_request_parts(parts, node).await?,
         };
         Ok(Self(sandbox))
     }

@@ -70,7 +70,7 @@ impl Acting {
     }
 
     /// Names the memory of the user, or of the end user for whom they act.
-    pub fn whose(&self) -> dormouse_memory::MemoryKey {
+    pub fn principal(&self) -> dormouse_memory::MemoryKey {
         dormouse_memory::MemoryKey {
             owner: self.user.id.clone(),
             owner_name: self.user.name.clone(),
@@ -112,14 +112,14 @@ impl<S: NodeState> FromRequestParts<S> for Caller {
 }
 
 /// The caller or their end user, as the holder of browsers and a vault.
-pub struct Holder(pub dormouse_store::Whose);
+pub struct ActingPrincipal(pub dormouse_store::Principal);
 
-impl<S: NodeState> FromRequestParts<S> for Holder {
+impl<S: NodeState> FromRequestParts<S> for ActingPrincipal {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
         let acting = Acting::from_request_parts(parts, state).await?;
-        Ok(Self(dormouse_store::Whose {
+        Ok(Self(dormouse_store::Principal {
             owner: acting.user.id,
             end_user: acting.end_user,
         }))
@@ -134,7 +134,7 @@ impl<S: NodeState> FromRequestParts<S> for OwnMemory {
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
         let acting = Acting::from_request_parts(parts, state).await?;
-        let memory = state.node().memories.get(&acting.whose()).await?;
+        let memory = state.node().memories.get(&acting.principal()).await?;
         Ok(Self(memory, acting.user.name))
     }
 }
@@ -255,9 +255,9 @@ impl<S: NodeState> FromRequestParts<S> for OwnChat {
 }
 
 /// The sandbox that the request's access token opens.
-pub struct Inside(pub Arc<Sandbox>);
+pub struct OpenedByToken(pub Arc<Sandbox>);
 
-impl Inside {
+impl OpenedByToken {
     /// Lets in a request that has already shown its right to the sandbox. E2B's clients recognise
     /// a sandbox that is gone or paused by the status 502 and by the error's wording.
     pub async fn admit(found: Result<Arc<Sandbox>, dormouse_sandbox::Error>) -> Result<Self> {
@@ -268,7 +268,7 @@ impl Inside {
     }
 }
 
-impl<S: NodeState> FromRequestParts<S> for Inside {
+impl<S: NodeState> FromRequestParts<S> for OpenedByToken {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {

@@ -12,12 +12,12 @@ use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use dormouse_http_common::auth::{Authenticated, Holder};
+use dormouse_http_common::auth::{ActingPrincipal, Authenticated};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::header;
 use dormouse_http_common::task::in_own_task;
 use dormouse_node::credentials::Credential;
-use dormouse_store::{Store, Whose};
+use dormouse_store::{Principal, Store};
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use utoipa::PartialSchema;
@@ -118,24 +118,28 @@ impl SavedResponse {
 /// The place in the store of one request's [`Record`].
 struct RecordSlot<'a> {
     store: &'a Store,
-    whose: &'a Whose,
+    principal: &'a Principal,
     key: &'a str,
 }
 
 impl RecordSlot<'_> {
     async fn load(&self) -> dormouse_store::Result<Option<Record>> {
-        self.store.idempotency_record(self.whose, self.key).await
+        self.store
+            .idempotency_record(self.principal, self.key)
+            .await
     }
 
     async fn save(&self, record: &Record) -> dormouse_store::Result<()> {
         self.store
-            .save_idempotency_record(self.whose, self.key, record)
+            .save_idempotency_record(self.principal, self.key, record)
             .await
     }
 
     /// Removes the record, so that the key can be used again.
     async fn free(&self) {
-        let removal = self.store.remove_idempotency_record(self.whose, self.key);
+        let removal = self
+            .store
+            .remove_idempotency_record(self.principal, self.key);
         if let Err(error) = removal.await {
             tracing::warn!(%error, "the idempotency key of a failed request was not freed");
         }
@@ -219,17 +223,17 @@ async fn run_once(
     next: Next,
     recovery: Recovery,
 ) -> Result<Response> {
-    let Holder(whose) = Holder::from_request_parts(&mut parts, &app).await?;
+    let ActingPrincipal(principal) = ActingPrincipal::from_request_parts(&mut parts, &app).await?;
     let Authenticated(credential) = Authenticated::from_request_parts(&mut parts, &app).await?;
     let key = scoped_key(&parts, &credential)?;
     let (fingerprint, body) = fingerprint_of(&parts, body).await?;
 
     // A concurrent repeat waits here, and then finds the first one's response.
-    let lock_name = format!("idempotency {whose:?} {key}");
+    let lock_name = format!("idempotency {principal:?} {key}");
     let _lock = app.create_locks.lock(lock_name).await;
     let slot = RecordSlot {
         store: &app.store,
-        whose: &whose,
+        principal: &principal,
         key: &key,
     };
 

@@ -4,7 +4,7 @@ use dormouse_api::browser::SiteGrant;
 use dormouse_api::vault::{VaultEntry, VaultItem};
 use dormouse_base::ChatId;
 use dormouse_browser::Answered;
-use dormouse_store::Whose;
+use dormouse_store::Principal;
 
 use crate::{Error, Node, Result};
 
@@ -14,19 +14,23 @@ const EVERY_AGENT: &str = "*";
 /// Stores a grant for a site, or removes it if it has no `access`.
 ///
 /// The grant's `agent` is an agent's name, a sandbox's id or name, or `*`.
-pub async fn set_site_grant(node: &Node, whose: &Whose, mut grant: SiteGrant) -> Result<()> {
+pub async fn set_site_grant(
+    node: &Node,
+    principal: &Principal,
+    mut grant: SiteGrant,
+) -> Result<()> {
     let names_agent = grant.agent == EVERY_AGENT
         || node
             .agent
             .agents
-            .get(&whose.owner, &grant.agent)
+            .get(&principal.owner, &grant.agent)
             .await
             .is_ok();
     if !names_agent {
-        let end_user = whose.end_user.as_ref();
+        let end_user = principal.end_user.as_ref();
         match node
             .sandboxes
-            .find_for(&whose.owner, end_user, &grant.agent)
+            .find_for(&principal.owner, end_user, &grant.agent)
         {
             Ok(sandbox) => grant.agent = sandbox.id.to_string(),
             // The grant of a sandbox that has gone can still be removed.
@@ -38,7 +42,7 @@ pub async fn set_site_grant(node: &Node, whose: &Whose, mut grant: SiteGrant) ->
         }
     }
 
-    node.browsers.set_grant(whose, grant).await?;
+    node.browsers.set_grant(principal, grant).await?;
     Ok(())
 }
 

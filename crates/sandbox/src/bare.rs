@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dormouse_vmm::{Afterwards, Container, Driver, Image, MachineSpec, Pipe, Port, SaveRam};
+use dormouse_vmm::{AfterSave, Container, Driver, Image, MachineSpec, Pipe, Port, SaveRam};
 
 use crate::error::{Error, host_io};
 use crate::guest::Guest;
@@ -132,7 +132,7 @@ impl Bare {
     pub async fn time_snapshot(&mut self) -> Result<Duration, Error> {
         let started = Instant::now();
         let into = self.spec.folder.join(UNPUBLISHED_RAM);
-        let _unsealed = self.vm.save(&into, Afterwards::Stops).await?;
+        let _unsealed = self.vm.save(&into, AfterSave::Stops).await?;
         Ok(started.elapsed())
     }
 

@@ -45,7 +45,7 @@ pub use error::Error;
 pub use guest::{Attachment, Download, Guest, KILL_GRACE, SIGKILL, SIGTERM};
 pub use layout::DISK;
 pub use platform::{Candidate, Platform};
-pub use registry::{Disks, Forked, Order, Sandboxes, Standstill, Used};
+pub use registry::{ClosedGate, Disks, Forked, Order, Sandboxes, Used};
 pub use sandbox::{
     Claim, Draft, GuestConnection, GuestListener, Hold, Hooks, HostService, KEPT_DISK_LABEL, Lease,
     MEMORY_HOST, MemorySync, MemorySyncError, Observer, Room, SMALL_WRITE, STORAGE_HOST, Sample,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_link::{Link, LinkError};
-use dormouse_vmm::{Afterwards, Machine, Port, Unsealed};
+use dormouse_vmm::{AfterSave, Machine, Port, Unsealed};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -113,7 +113,7 @@ impl Vm {
 
     /// Cuts the link and saves RAM. The machine stays paused until [`Vm::resume`], even if this
     /// fails.
-    pub async fn save(&mut self, into: &Path, afterwards: Afterwards) -> Result<Unsealed, Error> {
+    pub async fn save(&mut self, into: &Path, afterwards: AfterSave) -> Result<Unsealed, Error> {
         self.watchdogs.shutdown().await;
         self.stalled.send_replace(false);
         let saved = self.machine.save(into, afterwards).await;

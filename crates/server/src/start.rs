@@ -136,7 +136,7 @@ impl Server {
 
         let router = router(&app);
         let http = HttpServer::spawn(listener, router.clone());
-        tokio::spawn(dormouse_node::push::notify_of_news(node.clone()));
+        tokio::spawn(dormouse_node::push::send_notifications(node.clone()));
         if let Some(SecureListener { https, listener }) = secure {
             tokio::spawn(https::serve(https.clone(), listener, router));
             tokio::spawn(https.keep_current(app));

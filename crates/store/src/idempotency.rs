@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{Error, Result, Store, Whose, to_json};
+use crate::{Error, Principal, Result, Store, to_json};
 
 const RETENTION_MS: i64 = 24 * 3_600_000;
 /// The most records that a user or an end user may have. Past that, the oldest are removed early.
@@ -15,19 +15,19 @@ const MAX_RECORDS: i64 = 10_000;
 
 impl Store {
     /// The id of the record for `key`. It is a keyed hash, so that the key itself is not stored.
-    fn idempotency_id(&self, whose: &Whose, key: &str) -> String {
-        let owner = &whose.owner;
-        let end_user = whose.end_user_column();
+    fn idempotency_id(&self, principal: &Principal, key: &str) -> String {
+        let owner = &principal.owner;
+        let end_user = principal.end_user_column();
         self.token(&format!("idempotency {owner}\0{end_user}\0{key}"))
     }
 
     /// Returns the record that was last saved under `key`, unless it has expired.
     pub async fn idempotency_record<T: DeserializeOwned>(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         key: &str,
     ) -> Result<Option<T>> {
-        let id = self.idempotency_id(whose, key);
+        let id = self.idempotency_id(principal, key);
         let sql = "SELECT sealed FROM idempotency_records WHERE id = $1 AND created_at >= $2";
         let sealed: Option<Vec<u8>> = sqlx::query_scalar(sql)
             .bind(&id)
@@ -37,32 +37,33 @@ impl Store {
         let Some(sealed) = sealed else {
             return Ok(None);
         };
-        self.open_idempotency_record(whose, &id, &sealed).map(Some)
+        self.open_idempotency_record(principal, &id, &sealed)
+            .map(Some)
     }
 
     fn open_idempotency_record<T: DeserializeOwned>(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         id: &str,
         sealed: &[u8],
     ) -> Result<T> {
-        let json = self.sealer.unseal(&whose.owner, id, sealed)?;
+        let json = self.sealer.unseal(&principal.owner, id, sealed)?;
         // The parser's own error could quote a secret.
         serde_json::from_str(json.expose_secret()).map_err(|_| Error::Unseal(id.to_owned()))
     }
 
     /// Returns the id and the content of each record that is still stored, expired or not.
-    pub async fn idempotency_records(&self, whose: &Whose) -> Result<Vec<(String, Value)>> {
+    pub async fn idempotency_records(&self, principal: &Principal) -> Result<Vec<(String, Value)>> {
         let sql = "SELECT id, sealed FROM idempotency_records WHERE owner = $1 AND end_user = $2";
         let rows: Vec<(String, Vec<u8>)> = sqlx::query_as(sql)
-            .bind(&whose.owner)
-            .bind(whose.end_user_column())
+            .bind(&principal.owner)
+            .bind(principal.end_user_column())
             .fetch_all(&self.readers)
             .await?;
 
         let mut records = Vec::new();
         for (id, sealed) in rows {
-            let record: Value = self.open_idempotency_record(whose, &id, &sealed)?;
+            let record: Value = self.open_idempotency_record(principal, &id, &sealed)?;
             records.push((id, record));
         }
         Ok(records)
@@ -71,12 +72,12 @@ impl Store {
     /// Rewrites the record with this id, and leaves its expiry as it is.
     pub async fn replace_idempotency_record(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         id: &str,
         record: &Value,
     ) -> Result<()> {
         let json = SecretString::from(to_json(record)?);
-        let sealed = self.sealer.seal(&whose.owner, id, &json);
+        let sealed = self.sealer.seal(&principal.owner, id, &json);
         sqlx::query("UPDATE idempotency_records SET sealed = $2 WHERE id = $1")
             .bind(id)
             .bind(sealed)
@@ -88,21 +89,21 @@ impl Store {
     /// Saves a record in place of any that is under `key`.
     pub async fn save_idempotency_record(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         key: &str,
         record: &impl Serialize,
     ) -> Result<()> {
-        let id = self.idempotency_id(whose, key);
+        let id = self.idempotency_id(principal, key);
         let json = SecretString::from(to_json(record)?);
-        let sealed = self.sealer.seal(&whose.owner, &id, &json);
+        let sealed = self.sealer.seal(&principal.owner, &id, &json);
 
         let mut tx = self.begin().await?;
         let upsert = "INSERT INTO idempotency_records VALUES ($1, $2, $3, $4, $5)
             ON CONFLICT (id) DO UPDATE SET sealed = $4, created_at = $5";
         sqlx::query(upsert)
             .bind(&id)
-            .bind(&whose.owner)
-            .bind(whose.end_user_column())
+            .bind(&principal.owner)
+            .bind(principal.end_user_column())
             .bind(sealed)
             .bind(now())
             .execute(&mut *tx.inner)
@@ -114,28 +115,28 @@ impl Store {
                 ORDER BY created_at DESC LIMIT 1 OFFSET $3
             )";
         sqlx::query(delete_oldest)
-            .bind(&whose.owner)
-            .bind(whose.end_user_column())
+            .bind(&principal.owner)
+            .bind(principal.end_user_column())
             .bind(MAX_RECORDS - 1)
             .execute(&mut *tx.inner)
             .await?;
         tx.commit().await
     }
 
-    pub async fn remove_idempotency_record(&self, whose: &Whose, key: &str) -> Result<()> {
+    pub async fn remove_idempotency_record(&self, principal: &Principal, key: &str) -> Result<()> {
         sqlx::query("DELETE FROM idempotency_records WHERE id = $1")
-            .bind(self.idempotency_id(whose, key))
+            .bind(self.idempotency_id(principal, key))
             .execute(&self.writer)
             .await?;
         Ok(())
     }
 
     /// Deletes all the records of one user or end user.
-    pub async fn erase_idempotency_records(&self, whose: &Whose) -> Result<()> {
+    pub async fn erase_idempotency_records(&self, principal: &Principal) -> Result<()> {
         let sql = "DELETE FROM idempotency_records WHERE owner = $1 AND end_user = $2";
         sqlx::query(sql)
-            .bind(&whose.owner)
-            .bind(whose.end_user_column())
+            .bind(&principal.owner)
+            .bind(principal.end_user_column())
             .execute(&self.writer)
             .await?;
         Ok(())

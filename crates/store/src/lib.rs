@@ -54,7 +54,7 @@ pub use devices::Device;
 pub use holds::HoldRow;
 pub use named::{Named, Table};
 pub use previews::{PreviewLinkRow, PreviewRow};
-pub use private::{Change, Whose};
+pub use private::{Change, Principal};
 pub use redaction::Specs;
 pub use sandboxes::SandboxRow;
 pub use secrets::SecretRow;

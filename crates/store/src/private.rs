@@ -11,12 +11,12 @@ use crate::{Error, Named, Result, Store, to_json};
 
 /// The holder of a record: a user, or one of that user's end users.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Whose {
+pub struct Principal {
     pub owner: UserId,
     pub end_user: Option<EndUserId>,
 }
 
-impl Whose {
+impl Principal {
     /// The value of the `end_user` column, which is empty for the user's own records.
     pub(crate) fn end_user_column(&self) -> &str {
         self.end_user.as_deref().unwrap_or_default()
@@ -57,7 +57,7 @@ impl Change {
 impl Store {
     fn open_private<T: DeserializeOwned>(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         kind: &str,
         row: &SqliteRow,
     ) -> Result<Named<T>> {
@@ -68,7 +68,11 @@ impl Store {
         let unreadable = || Error::Unseal(format!("{kind} {name}"));
         let json = self
             .sealer
-            .unseal(&whose.owner, &whose.sealing_name(kind, &name), sealed)
+            .unseal(
+                &principal.owner,
+                &principal.sealing_name(kind, &name),
+                sealed,
+            )
             .map_err(|_| unreadable())?;
         let spec = serde_json::from_str(json.expose_secret()).map_err(|_| unreadable())?;
 
@@ -82,15 +86,15 @@ impl Store {
     /// Finds a record and unseals it.
     pub async fn private<T: DeserializeOwned>(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         kind: &str,
         name: &str,
     ) -> Result<Option<T>> {
         let sql = "SELECT * FROM private_records
             WHERE owner = $1 AND end_user = $2 AND kind = $3 AND name = $4";
         let row = sqlx::query(sql)
-            .bind(&whose.owner)
-            .bind(whose.end_user_column())
+            .bind(&principal.owner)
+            .bind(principal.end_user_column())
             .bind(kind)
             .bind(name)
             .fetch_optional(&self.readers)
@@ -98,32 +102,32 @@ impl Store {
         let Some(row) = row else {
             return Ok(None);
         };
-        let record: Named<T> = self.open_private(whose, kind, &row)?;
+        let record: Named<T> = self.open_private(principal, kind, &row)?;
         Ok(Some(record.spec))
     }
 
     /// Returns the records of one kind, unsealed and sorted by name.
     pub async fn privates<T: DeserializeOwned>(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         kind: &str,
     ) -> Result<Vec<Named<T>>> {
         let sql = "SELECT * FROM private_records
             WHERE owner = $1 AND end_user = $2 AND kind = $3
             ORDER BY name";
         let rows = sqlx::query(sql)
-            .bind(&whose.owner)
-            .bind(whose.end_user_column())
+            .bind(&principal.owner)
+            .bind(principal.end_user_column())
             .bind(kind)
             .fetch_all(&self.readers)
             .await?;
         rows.iter()
-            .map(|row| self.open_private(whose, kind, row))
+            .map(|row| self.open_private(principal, kind, row))
             .collect()
     }
 
     /// Finds who holds a record. The names of its kind must be random, so that only one can match.
-    pub async fn holder_of_private(&self, kind: &str, name: &str) -> Result<Option<Whose>> {
+    pub async fn holder_of_private(&self, kind: &str, name: &str) -> Result<Option<Principal>> {
         let sql = "SELECT owner, end_user FROM private_records WHERE kind = $1 AND name = $2";
         let row: Option<(UserId, EndUserId)> = sqlx::query_as(sql)
             .bind(kind)
@@ -139,7 +143,7 @@ impl Store {
         } else {
             Some(end_user)
         };
-        Ok(Some(Whose { owner, end_user }))
+        Ok(Some(Principal { owner, end_user }))
     }
 
     /// Returns those of the owner's end users who have a private record.
@@ -156,7 +160,7 @@ impl Store {
     /// Applies all of the changes, or none.
     pub async fn change_privates(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         changes: impl IntoIterator<Item = Change>,
     ) -> Result<()> {
         let upsert = "INSERT INTO private_records VALUES ($1, $2, $3, $4, $5, $6)
@@ -168,13 +172,13 @@ impl Store {
         for Change { kind, name, value } in changes {
             let sql = if value.is_some() { upsert } else { delete };
             let mut query = sqlx::query(sql)
-                .bind(&whose.owner)
-                .bind(whose.end_user_column())
+                .bind(&principal.owner)
+                .bind(principal.end_user_column())
                 .bind(kind)
                 .bind(&name);
             if let Some(value) = value {
-                let sealing_name = whose.sealing_name(kind, &name);
-                let sealed = self.sealer.seal(&whose.owner, &sealing_name, &value);
+                let sealing_name = principal.sealing_name(kind, &name);
+                let sealed = self.sealer.seal(&principal.owner, &sealing_name, &value);
                 query = query.bind(now()).bind(sealed);
             }
             query.execute(&mut *tx.inner).await?;
@@ -183,10 +187,10 @@ impl Store {
     }
 
     /// Deletes all the private records of one user or end user.
-    pub async fn erase_privates(&self, whose: &Whose) -> Result<()> {
+    pub async fn erase_privates(&self, principal: &Principal) -> Result<()> {
         sqlx::query("DELETE FROM private_records WHERE owner = $1 AND end_user = $2")
-            .bind(&whose.owner)
-            .bind(whose.end_user_column())
+            .bind(&principal.owner)
+            .bind(principal.end_user_column())
             .execute(&self.writer)
             .await?;
         Ok(())

@@ -1,4 +1,4 @@
-//! Lists the tools that there are for a caller, each with its standing.
+//! Lists the tools that there are for a caller, each with its permission.
 //!
 //! Help and the check of a call both ask here. This module makes no call.
 
@@ -9,8 +9,8 @@ use dormouse_base::{UserId, clip};
 
 use crate::connections::Connections;
 use crate::error::Error;
-use crate::permissions::Permissions;
-use crate::standing::{Listed, Standing};
+use crate::grants::Grants;
+use crate::permission::{Listed, Permission};
 use crate::tool::{ASYNC, Caller, Effect, Namespace, Role, Tool, ToolGroup};
 use crate::{mail, names};
 
@@ -21,19 +21,19 @@ const RESERVED_NAMES: [&str; 2] = [ASYNC, "help"];
 pub struct Catalog {
     builtin: Vec<Box<dyn Namespace>>,
     connections: Arc<Connections>,
-    permissions: Arc<Permissions>,
+    grants: Arc<Grants>,
 }
 
 impl Catalog {
     pub fn new(
         builtin: Vec<Box<dyn Namespace>>,
         connections: Arc<Connections>,
-        permissions: Arc<Permissions>,
+        grants: Arc<Grants>,
     ) -> Self {
         Self {
             builtin,
             connections,
-            permissions,
+            grants,
         }
     }
 
@@ -55,7 +55,9 @@ impl Catalog {
             ));
         }
 
-        let is_builtin = self.builtin(name).is_some_and(|found| !found.gives_way());
+        let is_builtin = self
+            .builtin(name)
+            .is_some_and(|found| !found.can_be_replaced());
         if is_builtin || RESERVED_NAMES.contains(&name) {
             return Err(Error::Invalid(format!(
                 "`{name}` is built in; choose another name"
@@ -103,8 +105,8 @@ impl Catalog {
         };
         // The rules are read last, so that a new connection is never judged by the rules of the
         // one that it replaced.
-        let rules = self.permissions.rules(caller).await?;
-        let neighbours = self.permissions.neighbours(caller).await?;
+        let rules = self.grants.rules(caller).await?;
+        let neighbours = self.grants.neighbours(caller).await?;
 
         let mut groups = match builtin {
             Some(builtin) => vec![builtin_group(builtin, caller)],
@@ -134,7 +136,7 @@ impl Catalog {
         let Some(builtin) = self.builtin(name) else {
             return Ok(None);
         };
-        if builtin.gives_way() {
+        if builtin.can_be_replaced() {
             let connected = self.connections.tools(owner).await?;
             if has_namespace(&connected, name) {
                 return Ok(None);
@@ -197,7 +199,7 @@ fn may_know_of(connection: &ToolGroup, caller: &Caller, rules: &ToolRules) -> bo
     }
     connection.tools.iter().any(|tool| {
         let listed = Listed::new(&connection.namespace, tool.clone(), caller, rules);
-        !matches!(listed.standing, Standing::Unavailable(_))
+        !matches!(listed.permission, Permission::Unavailable(_))
     })
 }
 
@@ -220,8 +222,8 @@ fn async_group() -> ToolGroup {
         Effect::Read,
         "Wait for a call that has given you a handle, and print its result.",
     )
-    .needs("handle", "string", "As the call printed it")
-    .may(
+    .required("handle", "string", "As the call printed it")
+    .optional(
         "timeout",
         "integer",
         "In seconds: 100 unless you say, and 3600 at most",
@@ -238,7 +240,7 @@ fn unconnected_mail_group() -> ToolGroup {
                   the owner can do that in the app's settings";
     let tools = mail::tools()
         .into_iter()
-        .map(|tool| tool.lacking(Some(reason)))
+        .map(|tool| tool.unavailable_if(Some(reason)))
         .collect();
     ToolGroup {
         namespace: mail::NAME.to_owned(),

@@ -32,7 +32,7 @@ impl Tools {
         };
         let added = self
             .connections
-            .add(&self.permissions, owner, name, addition)
+            .add(&self.grants, owner, name, addition)
             .await;
         self.calls.withdraw_orphaned_questions(owner).await;
         added
@@ -44,10 +44,7 @@ impl Tools {
         owner: &UserId,
         name: &str,
     ) -> Result<Option<String>, Error> {
-        let removed = self
-            .connections
-            .remove(&self.permissions, owner, name)
-            .await;
+        let removed = self.connections.remove(&self.grants, owner, name).await;
         self.calls.withdraw_orphaned_questions(owner).await;
         removed
     }
@@ -63,7 +60,7 @@ impl Tools {
         let sign_in = self.connections.take_sign_in(state)?;
         let finished = self
             .connections
-            .finish_sign_in(&self.permissions, &sign_in, issuer, code)
+            .finish_sign_in(&self.grants, &sign_in, issuer, code)
             .await;
         self.calls.withdraw_orphaned_questions(&sign_in.owner).await;
         finished

@@ -1,7 +1,7 @@
 //! Finds, grants and revokes the rules that say which tools a caller may use.
 //!
 //! A chat follows its agent's rules, and a sandbox without a chat has rules of its own. What those
-//! rules mean for one tool is decided in `standing`.
+//! rules mean for one tool is decided in `permission`.
 
 use std::sync::Arc;
 
@@ -12,17 +12,17 @@ use dormouse_sandbox::Sandboxes;
 use dormouse_store::Store;
 
 use crate::error::Error;
-use crate::standing::{END_USERS, Neighbour};
+use crate::permission::{END_USERS, Neighbour};
 use crate::tool::{Caller, Role};
 
-pub struct Permissions {
+pub struct Grants {
     store: Store,
     agents: Agents,
     chats: Chats,
     sandboxes: Arc<Sandboxes>,
 }
 
-impl Permissions {
+impl Grants {
     pub fn new(store: Store, conversations: &Conversations, sandboxes: Arc<Sandboxes>) -> Self {
         Self {
             store,

@@ -1,13 +1,13 @@
 //! What `tools --help` and `tools help PATH` print. Pure: it is all made from the tools' schemas
-//! and their standing with the caller.
+//! and their permission with the caller.
 
 use std::fmt::Display;
 
 use dormouse_base::clip;
 use serde_json::{Value, json};
 
+use crate::permission::Listed;
 use crate::schema::{self, Property};
-use crate::standing::Listed;
 use crate::tool::Role;
 
 const USAGE: &str = "\
@@ -20,29 +20,29 @@ at once. A call that takes over a minute (or `--wait SECONDS`, or none with `--a
 goes on without you, and prints
 a handle for `tools async wait`.";
 
-/// The sections of an overview, each for the standing of the same name.
+/// The sections of an overview, each for the permission of the same name.
 const HEADINGS: [&str; 3] = ["Executable", "Delegated", "Unavailable"];
 const MAX_SUMMARY: usize = 110;
 
 /// The command's usage, and a line for each namespace.
 pub fn overview(tools: &[Listed], role: Role) -> String {
-    let sections = by_standing(tools, role, namespace_lines);
+    let sections = by_permission(tools, role, namespace_lines);
     format!("{USAGE}\n\n{sections}")
 }
 
 /// A line for each tool of one namespace.
 pub fn namespace_overview(tools: &[Listed], role: Role) -> String {
-    by_standing(tools, role, tool_lines)
+    by_permission(tools, role, tool_lines)
 }
 
-/// A section for each standing, in which `lines_of` describes the tools.
-fn by_standing(tools: &[Listed], role: Role, lines_of: fn(&[&Listed]) -> String) -> String {
+/// A section for each permission, in which `lines_of` describes the tools.
+fn by_permission(tools: &[Listed], role: Role, lines_of: fn(&[&Listed]) -> String) -> String {
     let role = role.name();
     let mut text = format!("Your role is `{role}`. A tool marked * asks the user first.\n");
     for heading in HEADINGS {
         let section: Vec<&Listed> = tools
             .iter()
-            .filter(|listed| heading.eq_ignore_ascii_case(listed.standing.name()))
+            .filter(|listed| heading.eq_ignore_ascii_case(listed.permission.name()))
             .collect();
         if !section.is_empty() {
             text += &format!("\n{heading}:\n{}", lines_of(&section));
@@ -74,7 +74,7 @@ fn tool_lines(tools: &[&Listed]) -> String {
 }
 
 fn marked_action(listed: &Listed) -> String {
-    let mark = if listed.standing.asks() { "*" } else { "" };
+    let mark = if listed.permission.asks() { "*" } else { "" };
     format!("{}{mark}", listed.tool.action)
 }
 
@@ -91,17 +91,19 @@ fn first_sentence(description: &str) -> String {
     clip(sentence.trim_end_matches('.'), MAX_SUMMARY)
 }
 
-/// All about one tool: its description, its standing, its options and an example.
+/// All about one tool: its description, its permission, its options and an example.
 pub fn detail(listed: &Listed) -> String {
     let tool = &listed.tool;
     let mut text = format!("tools {} {}\n\n", listed.namespace, tool.action);
     text += &format!("{}\n\n", tool.description.trim());
 
-    let standing = listed.standing.name();
+    let permission = listed.permission.name();
     text += &match listed.refusal() {
-        Some(reason) => format!("It is {standing}: {reason}.\n"),
-        None if listed.standing.asks() => format!("It is {standing}, and asks the user first.\n"),
-        None => format!("It is {standing}.\n"),
+        Some(reason) => format!("It is {permission}: {reason}.\n"),
+        None if listed.permission.asks() => {
+            format!("It is {permission}, and asks the user first.\n")
+        }
+        None => format!("It is {permission}.\n"),
     };
 
     let properties = schema::properties(&tool.schema);
@@ -186,8 +188,8 @@ pub fn as_json(listed: &Listed) -> Value {
         "description": listed.tool.description,
         "schema": listed.tool.schema,
         "effect": listed.tool.effect,
-        "access": listed.standing.name(),
-        "asks": listed.standing.asks(),
+        "access": listed.permission.name(),
+        "asks": listed.permission.asks(),
         "reason": listed.refusal(),
     })
 }

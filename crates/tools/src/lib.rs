@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `tool` | What a tool is, who calls it, and what it takes and returns |
 //! | `catalog` | Lists the tools that there are for a caller |
-//! | `standing` | Decides whether a caller may use a tool, by the rules that `permissions` finds |
+//! | `permission` | Decides whether a caller may use a tool, by the rules that `grants` finds |
 //! | `calls` | Takes a call from its admission to its end |
 //! | `command` | Parses the `tools` command, and says what it prints |
 //! | `connections` | A user's servers and accounts, reached through `mcp`, `mail` and `oauth` |
@@ -23,19 +23,19 @@ mod command;
 mod connecting;
 mod connections;
 mod error;
+mod grants;
 mod help;
 mod mail;
 mod markdown;
 mod mcp;
 mod names;
 mod oauth;
-mod permissions;
+mod permission;
 mod rate;
 mod reply;
 mod rules;
 mod schema;
 mod speak;
-mod standing;
 mod tool;
 mod web;
 
@@ -47,17 +47,17 @@ use dormouse_store::{CallFilter, Store};
 
 use crate::calls::Calls;
 use crate::catalog::Catalog;
-use crate::permissions::Permissions;
+use crate::grants::Grants;
 
 pub use calls::{Call, Status};
 pub use command::{Format, Printed, Request, Shown};
 pub use connections::{Connections, offers};
 pub use error::Error;
 pub use markdown::of_html as markdown_of;
+pub use permission::{Listed, Neighbour, Permission};
 pub use rate::Rate;
 pub use rules::{change_rules, check_rules};
 pub use speak::Speech;
-pub use standing::{Listed, Neighbour, Standing};
 pub use tool::{Caller, Effect, Failure, File, Input, Namespace, Output, Role, Tool};
 pub use web::Web;
 
@@ -65,7 +65,7 @@ pub use web::Web;
 /// connections are in `connecting`.
 pub struct Tools {
     pub connections: Arc<Connections>,
-    permissions: Arc<Permissions>,
+    grants: Arc<Grants>,
     catalog: Arc<Catalog>,
     calls: Arc<Calls>,
 }
@@ -79,30 +79,26 @@ impl Tools {
         connections: Arc<Connections>,
     ) -> Result<Arc<Self>, Error> {
         let sandboxes = connections.sandboxes.clone();
-        let permissions = Arc::new(Permissions::new(store.clone(), &conversations, sandboxes));
-        let catalog = Arc::new(Catalog::new(
-            builtin,
-            connections.clone(),
-            permissions.clone(),
-        ));
+        let grants = Arc::new(Grants::new(store.clone(), &conversations, sandboxes));
+        let catalog = Arc::new(Catalog::new(builtin, connections.clone(), grants.clone()));
         let calls = Arc::new(Calls::new(
             store,
             conversations,
             catalog.clone(),
             connections.clone(),
-            permissions.clone(),
+            grants.clone(),
         ));
         calls.recover().await?;
 
         Ok(Arc::new(Self {
             connections,
-            permissions,
+            grants,
             catalog,
             calls,
         }))
     }
 
-    /// The tools of one namespace, or of all, each with its standing for the caller.
+    /// The tools of one namespace, or of all, each with its permission for the caller.
     pub async fn list(
         &self,
         caller: &Caller,

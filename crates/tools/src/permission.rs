@@ -11,7 +11,7 @@ pub(crate) const END_USERS: &str = "user:";
 
 /// How a tool stands with one caller.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Standing {
+pub enum Permission {
     /// The caller may call it, after the owner's approval if `asks` is set.
     Executable { asks: bool },
     /// Only an agent in this other role may call it.
@@ -20,8 +20,8 @@ pub enum Standing {
     Unavailable(&'static str),
 }
 
-impl Standing {
-    /// The standing's name in help and in the API.
+impl Permission {
+    /// The permission's name in help and in the API.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Executable { .. } => "executable",
@@ -41,7 +41,7 @@ impl Standing {
 pub struct Listed {
     pub namespace: String,
     pub tool: Tool,
-    pub standing: Standing,
+    pub permission: Permission,
 }
 
 /// Another chat in the caller's sandbox.
@@ -70,9 +70,9 @@ impl Listed {
         let mut listed = Self {
             namespace: namespace.to_owned(),
             tool,
-            standing: Standing::Executable { asks: false },
+            permission: Permission::Executable { asks: false },
         };
-        listed.standing = listed.standing_with(caller, rules);
+        listed.permission = listed.permission_with(caller, rules);
         listed
     }
 
@@ -82,15 +82,15 @@ impl Listed {
 
     /// The reason why the tool may not be called, if it may not.
     pub fn refusal(&self) -> Option<&'static str> {
-        match self.standing {
-            Standing::Executable { .. } => None,
-            Standing::Delegated(Role::Main) => {
+        match self.permission {
+            Permission::Executable { .. } => None,
+            Permission::Delegated(Role::Main) => {
                 Some("only the main agent may call it; ask it with `tools agent_message send`")
             }
-            Standing::Delegated(_) => {
+            Permission::Delegated(_) => {
                 Some("only a task agent may call it; start one with `tools agent_message start`")
             }
-            Standing::Unavailable(reason) => Some(reason),
+            Permission::Unavailable(reason) => Some(reason),
         }
     }
 
@@ -119,31 +119,31 @@ impl Listed {
             .find_map(|scope| rules.get(&format!("{prefix}{scope}")).copied())
     }
 
-    fn standing_with(&self, caller: &Caller, rules: &ToolRules) -> Standing {
+    fn permission_with(&self, caller: &Caller, rules: &ToolRules) -> Permission {
         if let Some(lacks) = self.tool.lacks {
-            return Standing::Unavailable(lacks);
+            return Permission::Unavailable(lacks);
         }
         // These tools only look at the caller's own earlier calls.
         if self.namespace == ASYNC {
-            return Standing::Executable { asks: false };
+            return Permission::Executable { asks: false };
         }
 
         let access = self.account_access(caller, rules);
         match (self.verdict_for(caller.role, access, rules), caller.role) {
             (Verdict::Allow, _) | (Verdict::Ask, Role::Owner) => {
-                Standing::Executable { asks: false }
+                Permission::Executable { asks: false }
             }
-            (Verdict::Ask, Role::Main | Role::Task) => Standing::Executable { asks: true },
-            (Verdict::Ask, Role::Sandbox) => Standing::Unavailable(
+            (Verdict::Ask, Role::Main | Role::Task) => Permission::Executable { asks: true },
+            (Verdict::Ask, Role::Sandbox) => Permission::Unavailable(
                 "it needs an approval, and this sandbox has no chat to ask in",
             ),
-            (Verdict::Deny, role) => self.standing_when_denied(role, access, rules),
+            (Verdict::Deny, role) => self.permission_when_denied(role, access, rules),
         }
     }
 
     /// The owner's rules for their own chats must never open their accounts to an end user.
     fn account_access(&self, caller: &Caller, rules: &ToolRules) -> AccountAccess {
-        if !self.tool.personal {
+        if !self.tool.uses_owner_accounts {
             return AccountAccess::NotRestricted;
         }
         let rule = if caller.role == Role::Sandbox {
@@ -172,12 +172,12 @@ impl Listed {
     }
 
     /// Says who else may call a tool that `role` may not, or else why nobody may.
-    fn standing_when_denied(
+    fn permission_when_denied(
         &self,
         role: Role,
         access: AccountAccess,
         rules: &ToolRules,
-    ) -> Standing {
+    ) -> Permission {
         let other_role = match role {
             Role::Main => Some(Role::Task),
             Role::Task => Some(Role::Main),
@@ -186,20 +186,20 @@ impl Listed {
         if let Some(other_role) = other_role
             && self.verdict_for(other_role, access, rules) != Verdict::Deny
         {
-            return Standing::Delegated(other_role);
+            return Permission::Delegated(other_role);
         }
         match access {
-            AccountAccess::NoRule => Standing::Unavailable(
+            AccountAccess::NoRule => Permission::Unavailable(
                 "it uses the owner's accounts, and no rule of theirs gives it to you",
             ),
-            _ => Standing::Unavailable("the owner has denied it"),
+            _ => Permission::Unavailable("the owner has denied it"),
         }
     }
 
-    /// Lowers the tool's standing to the strictest that it has with any of the neighbours.
+    /// Lowers the tool's permission to the strictest that it has with any of the neighbours.
     pub(crate) fn limited_by(mut self, caller: &Caller, neighbours: &[Neighbour]) -> Self {
         for neighbour in neighbours {
-            let Standing::Executable { asks } = self.standing else {
+            let Permission::Executable { asks } = self.permission else {
                 break;
             };
             // A task agent can still report from a sandbox that a main agent has moved into.
@@ -214,14 +214,14 @@ impl Listed {
             let is_other_agent = caller.agent.as_ref() != Some(&neighbour.agent);
             let could_borrow_grants = self.tool.uses_agents_grants && is_other_agent;
 
-            self.standing = match self.standing_with(&as_neighbour, &neighbour.rules) {
-                Standing::Executable {
+            self.permission = match self.permission_with(&as_neighbour, &neighbour.rules) {
+                Permission::Executable {
                     asks: neighbour_asks,
-                } => Standing::Executable {
+                } => Permission::Executable {
                     asks: asks || neighbour_asks || could_borrow_grants,
                 },
-                Standing::Delegated(_) | Standing::Unavailable(_) => {
-                    Standing::Unavailable("another chat that shares this sandbox may not call it")
+                Permission::Delegated(_) | Permission::Unavailable(_) => {
+                    Permission::Unavailable("another chat that shares this sandbox may not call it")
                 }
             };
         }
@@ -235,8 +235,8 @@ mod tests {
 
     use super::*;
 
-    const FREE: Standing = Standing::Executable { asks: false };
-    const ASKS: Standing = Standing::Executable { asks: true };
+    const FREE: Permission = Permission::Executable { asks: false };
+    const ASKS: Permission = Permission::Executable { asks: true };
     const RISKY_EFFECTS: [Effect; 4] = [Effect::Send, Effect::Pay, Effect::Delete, Effect::Unknown];
 
     fn caller(role: Role) -> Caller {
@@ -265,20 +265,20 @@ mod tests {
             .collect()
     }
 
-    /// The standing of `mail.act`, which uses the owner's accounts.
-    fn standing(caller: Caller, effect: Effect, rules: &[(&str, Verdict)]) -> Standing {
+    /// The permission of `mail.act`, which uses the owner's accounts.
+    fn permission(caller: Caller, effect: Effect, rules: &[(&str, Verdict)]) -> Permission {
         let mut tool = Tool::new("act", effect, "");
-        tool.personal = true;
-        Listed::new("mail", tool, &caller, &rules_of(rules)).standing
+        tool.uses_owner_accounts = true;
+        Listed::new("mail", tool, &caller, &rules_of(rules)).permission
     }
 
-    fn reading(caller: Caller, rules: &[(&str, Verdict)]) -> Standing {
-        standing(caller, Effect::Read, rules)
+    fn reading(caller: Caller, rules: &[(&str, Verdict)]) -> Permission {
+        permission(caller, Effect::Read, rules)
     }
 
-    /// The standing of a tool that the main agent `me` may call freely, beside a neighbour that
+    /// The permission of a tool that the main agent `me` may call freely, beside a neighbour that
     /// has one verdict for everything.
-    fn beside(tool: Tool, agent: &str, role: Role, verdict: Verdict) -> Standing {
+    fn beside(tool: Tool, agent: &str, role: Role, verdict: Verdict) -> Permission {
         let neighbour = Neighbour {
             agent: agent.into(),
             role,
@@ -286,7 +286,7 @@ mod tests {
         };
         let caller = caller(Role::Main);
         let listed = Listed::new("mail", tool, &caller, &rules_of(&[("*", Allow)]));
-        listed.limited_by(&caller, &[neighbour]).standing
+        listed.limited_by(&caller, &[neighbour]).permission
     }
 
     fn send() -> Tool {
@@ -294,8 +294,11 @@ mod tests {
     }
 
     #[track_caller]
-    fn assert_unavailable(standing: Standing) {
-        assert!(matches!(standing, Standing::Unavailable(_)), "{standing:?}");
+    fn assert_unavailable(permission: Permission) {
+        assert!(
+            matches!(permission, Permission::Unavailable(_)),
+            "{permission:?}"
+        );
     }
 
     #[test]
@@ -306,14 +309,14 @@ mod tests {
     #[test]
     fn an_agent_asks_before_a_risky_effect() {
         for effect in RISKY_EFFECTS {
-            assert_eq!(standing(caller(Role::Task), effect, &[]), ASKS);
+            assert_eq!(permission(caller(Role::Task), effect, &[]), ASKS);
         }
     }
 
     #[test]
     fn the_owner_is_never_asked() {
         for effect in RISKY_EFFECTS {
-            assert_eq!(standing(caller(Role::Owner), effect, &[]), FREE);
+            assert_eq!(permission(caller(Role::Owner), effect, &[]), FREE);
         }
     }
 
@@ -325,14 +328,14 @@ mod tests {
     #[test]
     fn the_narrowest_rule_wins() {
         let rules = [("*", Deny), ("mail", Ask), ("mail.act", Allow)];
-        assert_eq!(standing(caller(Role::Main), Effect::Send, &rules), FREE);
+        assert_eq!(permission(caller(Role::Main), Effect::Send, &rules), FREE);
     }
 
     #[test]
     fn a_rule_for_the_role_beats_a_narrower_one() {
         let rules = [("task:*", Deny), ("mail.act", Allow)];
         let found = reading(caller(Role::Task), &rules);
-        assert_eq!(found, Standing::Delegated(Role::Main));
+        assert_eq!(found, Permission::Delegated(Role::Main));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Checks and edits a set of rules for tools. Pure.
 //!
 //! A rule's pattern is `[ROLE:]SCOPE`, where the scope is `*`, a namespace, or `NAMESPACE.ACTION`.
-//! What the rules mean for a call is decided in `standing`.
+//! What the rules mean for a call is decided in `permission`.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use dormouse_api::tools::{ToolRules, Verdict};
 use dormouse_base::clip;
 
 use crate::error::Error;
-use crate::standing::END_USERS;
+use crate::permission::END_USERS;
 
 const MAX_RULES: usize = 1000;
 const MAX_NAME: usize = 128;

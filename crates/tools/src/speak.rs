@@ -84,12 +84,12 @@ impl Namespace for Speech {
             Effect::Write,
             "Turn a text into a WAV file. `tools notify send --file` gives that to the user.",
         )
-        .needs("text", "string", "What to say")
-        .may("voice", "string", "One of the endpoint's voices");
+        .required("text", "string", "What to say")
+        .optional("voice", "string", "One of the endpoint's voices");
         say.schema["properties"]["text"]["maxLength"] = json!(MAX_TEXT);
-        say.personal = true;
+        say.uses_owner_accounts = true;
         if self.url.is_none() {
-            say = say.lacking(Some("the server has no `speech.url`"));
+            say = say.unavailable_if(Some("the server has no `speech.url`"));
         }
         vec![say]
     }

@@ -43,8 +43,8 @@ const MAX_LIST_ITEMS: usize = 50;
 ///
 ///     fn tools(&self, _caller: &Caller) -> Vec<Tool> {
 ///         let count = Tool::new("count", Effect::Read, "Count the words of a text.")
-///             .needs("text", "string", "What to count")
-///             .may("lines", "boolean", "Count lines instead");
+///             .required("text", "string", "What to count")
+///             .optional("lines", "boolean", "Count lines instead");
 ///         vec![count]
 ///     }
 ///
@@ -73,14 +73,14 @@ pub trait Namespace: Send + Sync {
     /// Whether a connection may have this namespace's name, and then takes its place.
     ///
     /// A new namespace should return `true`, since a user may already have such a connection.
-    fn gives_way(&self) -> bool {
+    fn can_be_replaced(&self) -> bool {
         false
     }
 
     /// Describes the namespace's tools. This runs before every call, so it must be quick.
     ///
     /// Return those that the caller cannot use too, marked with [`Tool::only_for`] or
-    /// [`Tool::lacking`], so that help can say why.
+    /// [`Tool::unavailable_if`], so that help can say why.
     fn tools(&self, caller: &Caller) -> Vec<Tool>;
 
     /// Carries out the call `id` of the tool named `action`.
@@ -168,11 +168,11 @@ pub struct Tool {
     /// Whether the tool uses the owner's accounts. If so, an end user or a sandbox with no chat
     /// may call it only if a rule says so.
     #[serde(skip)]
-    pub personal: bool,
+    pub uses_owner_accounts: bool,
     /// See [`Tool::using_agents_grants`].
     #[serde(skip)]
     pub uses_agents_grants: bool,
-    /// Why this caller cannot use the tool. See [`Tool::lacking`].
+    /// Why this caller cannot use the tool. See [`Tool::unavailable_if`].
     #[serde(skip)]
     pub lacks: Option<&'static str>,
     /// The identity of the connection that offers the tool, unless the tool is built in.
@@ -199,7 +199,7 @@ impl Tool {
             schema,
             effect,
             only: None,
-            personal: false,
+            uses_owner_accounts: false,
             uses_agents_grants: false,
             lacks: None,
             connection: None,
@@ -217,7 +217,7 @@ impl Tool {
     /// | `file` | The path of a file, which is sent with the call | [`Input::files`] |
     /// | Another type of JSON Schema | JSON | [`Input::arguments`] |
     /// | Any of these followed by `[]` | Up to 50 values | [`Input::list`], [`Input::files`] |
-    pub fn may(mut self, name: &str, kind: &str, description: &str) -> Self {
+    pub fn optional(mut self, name: &str, kind: &str, description: &str) -> Self {
         let mut property = schema_of_kind(kind.trim_end_matches("[]"));
         if kind.ends_with("[]") {
             property = json!({"type": "array", "items": property, "maxItems": MAX_LIST_ITEMS});
@@ -227,14 +227,14 @@ impl Tool {
         self
     }
 
-    /// Adds a required option, of one of the kinds that [`Tool::may`] lists.
+    /// Adds a required option, of one of the kinds that [`Tool::optional`] lists.
     ///
     /// Words that follow no `--option` fill the required options, in the order of these calls.
-    pub fn needs(mut self, name: &str, kind: &str, description: &str) -> Self {
+    pub fn required(mut self, name: &str, kind: &str, description: &str) -> Self {
         if let Some(required) = self.schema["required"].as_array_mut() {
             required.push(name.into());
         }
-        self.may(name, kind, description)
+        self.optional(name, kind, description)
     }
 
     /// Lets only callers in this role use the tool, whatever the rules say.
@@ -255,7 +255,7 @@ impl Tool {
 
     /// Makes the tool unavailable if `lacks` gives a reason, such as a missing setting. The tool
     /// stays in help, beside that reason.
-    pub fn lacking(mut self, lacks: Option<&'static str>) -> Self {
+    pub fn unavailable_if(mut self, lacks: Option<&'static str>) -> Self {
         self.lacks = lacks;
         self
     }

@@ -79,12 +79,12 @@ impl Namespace for Web {
             Effect::Read,
             "Fetch a page as Markdown. What is not text is saved as a file. No script is run.",
         )
-        .needs(
+        .required(
             "url",
             "string",
             "It must be one that your sandbox may reach",
         )
-        .may("raw", "boolean", "Leave HTML as it is");
+        .optional("raw", "boolean", "Leave HTML as it is");
         vec![fetch]
     }
 

@@ -43,7 +43,7 @@ pub use container::Container;
 pub use fingerprint::{Fingerprint, Mismatch};
 pub use firecracker::{Firecracker, ReleaseError};
 pub use folder::NATIVE;
-pub use machine::{Afterwards, Machine};
+pub use machine::{AfterSave, Machine};
 pub use process::{Usage, usage_of};
 pub use program::locate;
 pub use qemu::{Acceleration, Qemu};

@@ -29,7 +29,7 @@ const OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a machine does once it has been saved.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Afterwards {
+pub enum AfterSave {
     Stops,
     GoesOn,
 }
@@ -45,7 +45,7 @@ pub trait Control: Send + Sync {
     async fn resume(&self) -> io::Result<()>;
 
     /// Pauses the machine, and writes an image's files into the empty folder `into`.
-    async fn save(&self, vmm: &Launched, into: &Path, afterwards: Afterwards) -> io::Result<()>;
+    async fn save(&self, vmm: &Launched, into: &Path, afterwards: AfterSave) -> io::Result<()>;
 
     /// Keeps the disk whole and still until the machine is resumed, unless the guest's own freeze
     /// has done that.
@@ -195,7 +195,7 @@ impl Machine {
 
     /// Saves the machine's RAM into the new folder `into`, and leaves the machine paused, even if
     /// that fails. The link's pipe must have been dropped.
-    pub async fn save(&self, into: &Path, afterwards: Afterwards) -> io::Result<Unsealed> {
+    pub async fn save(&self, into: &Path, afterwards: AfterSave) -> io::Result<Unsealed> {
         fs_err::create_dir(into)?;
         let save = self.control.save(&self.vmm, into, afterwards);
         self.with_timeout(SAVE_TIMEOUT, save).await?;

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use crate::Pipe;
 use crate::folder::Folder;
 use crate::launch::Launched;
-use crate::machine::{Afterwards, Control, Machine};
+use crate::machine::{AfterSave, Control, Machine};
 use crate::process::{Process, Usage};
 use crate::record::Record;
 use crate::spec::Port;
@@ -59,7 +59,7 @@ impl Control for StandIn {
         Ok(())
     }
 
-    async fn save(&self, _vmm: &Launched, _into: &Path, _afterwards: Afterwards) -> io::Result<()> {
+    async fn save(&self, _vmm: &Launched, _into: &Path, _afterwards: AfterSave) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 

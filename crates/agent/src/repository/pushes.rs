@@ -177,7 +177,7 @@ impl Pushes<'_> {
 
         let owner = &self.sandbox.owner;
         Approvals::request(&mut tx, owner, chat, Topic::Push, id, question).await?;
-        Ok(self.conversations.log.commit_news(tx, chat).await?)
+        Ok(self.conversations.log.commit_and_notify(tx, chat).await?)
     }
 }
 

@@ -21,6 +21,9 @@ impl Namespace for Account {
         "account"
     }
 
+    // A new namespace also overrides `can_be_replaced` to return true, as `desktop` does, since a
+    // user may already have a connection with its name.
+
     /// Help and argument parsing follow from these descriptions. An action's effect decides whether
     /// the owner is asked first by default.
     fn tools(&self, _caller: &Caller) -> Vec<Tool> {
@@ -34,8 +37,8 @@ impl Namespace for Account {
             Effect::Read,
             "Show the owner's limits on sandboxes, and how much of them is used.",
         );
-        // End users, and sandboxes that have no chat, get a personal tool only by a rule.
-        usage.personal = true;
+        // End users, and sandboxes that have no chat, get such a tool only by a rule.
+        usage.uses_owner_accounts = true;
         vec![show, usage]
     }
 

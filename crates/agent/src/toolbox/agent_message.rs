@@ -42,22 +42,22 @@ impl Namespace for AgentMessages {
             "Tell the agent that started you something now. \
              The last words of your turn go to it anyway.",
         )
-        .needs("text", "string", "The message")
+        .required("text", "string", "The message")
         .only_for(Role::Task);
         let send = sending_tool(
             "send",
             "Send another agent a message, which starts a turn of its.",
         )
-        .needs("to", "string", "Its name, `parent` or `main`")
-        .needs("text", "string", "The message")
+        .required("to", "string", "Its name, `parent` or `main`")
+        .required("text", "string", "The message")
         .using_agents_grants();
         let start = sending_tool(
             "start",
             "Start a task agent in a new sandbox. \
              Its report comes to you as a message, so end your turn and do not wait.",
         )
-        .needs("name", "string", "Letters, digits and `-`")
-        .needs(
+        .required("name", "string", "Letters, digits and `-`")
+        .required(
             "task",
             "string",
             "The job, with all that it must know: it sees none of your chat or your files",
@@ -68,7 +68,7 @@ impl Namespace for AgentMessages {
             Effect::Write,
             "Delete a task agent that you have started, with its sandbox and its own task agents.",
         )
-        .needs("name", "string", "Its name");
+        .required("name", "string", "Its name");
         needing_chat(caller, [list, report, send, start, stop])
     }
 
@@ -94,7 +94,7 @@ impl Namespace for AgentMessages {
 /// Describes an action that sends a message, which may carry files.
 fn sending_tool(action: &str, description: &str) -> Tool {
     let tool = Tool::new(action, Effect::Write, description);
-    tool.may("file", "file[]", "A file of yours, to go with it")
+    tool.optional("file", "file[]", "A file of yours, to go with it")
 }
 
 impl AgentMessages {

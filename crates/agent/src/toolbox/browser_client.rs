@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use async_trait::async_trait;
 use dormouse_base::{ApprovalId, CallId, ChatId};
-use dormouse_browser::{Agent, Client, Error, Step, Whose};
+use dormouse_browser::{Agent, Client, Error, Principal, Step};
 use dormouse_chat::{Question, root_of};
 use dormouse_tools::{Caller, Failure, File, Input, Output, Rate, Role, Tool, markdown_of};
 
@@ -33,12 +33,12 @@ pub fn personal_for_sandboxes(caller: &Caller, tools: impl IntoIterator<Item = T
 
 /// Adds the argument that chooses among the caller's leases.
 pub fn with_lease(tool: Tool) -> Tool {
-    tool.may("lease", "string", "Its id, if you have more than one")
+    tool.optional("lease", "string", "Its id, if you have more than one")
 }
 
 /// Adds what every action on a page has: a lease, a timeout, and the agent's grants for sites.
 pub fn on_page(tool: Tool) -> Tool {
-    with_lease(tool).using_agents_grants().may(
+    with_lease(tool).using_agents_grants().optional(
         "timeout",
         "integer",
         "How many seconds to wait for the page: 20 unless you say, and 300 at most",
@@ -51,7 +51,7 @@ pub struct BrowserClient<'a> {
     toolbox: &'a Toolbox,
     caller: &'a Caller,
     call: &'a CallId,
-    whose: Whose,
+    principal: Principal,
     /// The caller as an agent, unless it is a key or a device.
     agent: Option<Agent>,
     /// How many questions this call has asked, which gives each its own id.
@@ -68,7 +68,7 @@ impl<'a> BrowserClient<'a> {
             toolbox,
             caller,
             call,
-            whose: Whose {
+            principal: Principal {
                 owner: caller.owner.clone(),
                 end_user: caller.end_user.clone(),
             },
@@ -153,8 +153,8 @@ fn browser_error(error: impl Display) -> Error {
 
 #[async_trait]
 impl Client for BrowserClient<'_> {
-    fn whose(&self) -> &Whose {
-        &self.whose
+    fn principal(&self) -> &Principal {
+        &self.principal
     }
 
     fn agent(&self) -> Option<&Agent> {
@@ -199,12 +199,12 @@ impl Client for BrowserClient<'_> {
         used: &[u64],
     ) -> Result<Option<(String, u64)>, Error> {
         // The mail accounts are the owner's, so an end user's browser may not read them.
-        if self.whose.end_user.is_some() {
+        if self.principal.end_user.is_some() {
             return Ok(None);
         }
         self.toolbox
             .connections
-            .mailed_code(&self.whose.owner, from, after, used)
+            .mailed_code(&self.principal.owner, from, after, used)
             .await
             .map_err(browser_error)
     }

@@ -62,13 +62,13 @@ async fn attach_files(client: &BrowserClient<'_>, output: &mut Output) {
 /// Describes an action on one element of the page.
 fn element_tool(action: &str, effect: Effect, description: &str) -> Tool {
     let tool = Tool::new(action, effect, description);
-    tool.needs("ref", "string", "As `snapshot` gives it, such as e12")
+    tool.required("ref", "string", "As `snapshot` gives it, such as e12")
 }
 
 /// Describes an action that saves a file in the caller's sandbox.
 fn saving_tool(action: &str, description: &str) -> Tool {
     let tool = Tool::new(action, Read, description);
-    tool.may("attach", "boolean", "Put the file in the chat too")
+    tool.optional("attach", "boolean", "Put the file in the chat too")
 }
 
 fn navigation_tools() -> Vec<Tool> {
@@ -79,7 +79,7 @@ fn navigation_tools() -> Vec<Tool> {
         Read,
         "Open a page in the current tab. It needs a lease from `cloud_browser_scheduler acquire`.",
     )
-    .needs("url", "string", "http or https");
+    .required("url", "string", "http or https");
     let reload = Tool::new(
         "reload",
         Read,
@@ -90,13 +90,13 @@ fn navigation_tools() -> Vec<Tool> {
         Read,
         "Scroll the page, or to an element, or with a direction within one.",
     )
-    .may("ref", "string", "The element")
-    .may("direction", "down|up|left|right", "The default is down")
-    .may("pixels", "integer", "600 unless you say");
+    .optional("ref", "string", "The element")
+    .optional("direction", "down|up|left|right", "The default is down")
+    .optional("pixels", "integer", "600 unless you say");
     let tabs = Tool::new("tabs", Read, "List the tabs, or open, choose or close one.")
-        .may("new", "string", "A URL to open in a new one")
-        .may("switch", "integer", "The number of the one to work in")
-        .may("close", "integer", "The number of the one to close");
+        .optional("new", "string", "A URL to open in a new one")
+        .optional("switch", "integer", "The number of the one to work in")
+        .optional("close", "integer", "The number of the one to close");
     vec![back, forward, navigate, reload, scroll, tabs]
 }
 
@@ -117,58 +117,58 @@ fn reading_tools() -> Vec<Tool> {
         "Outline the page and its frames, \
          with a reference for each element that lasts as long as it does.",
     )
-    .may("interactive", "boolean", "Only links, buttons and fields");
+    .optional("interactive", "boolean", "Only links, buttons and fields");
     let wait = Tool::new(
         "wait",
         Read,
         "Wait until the page is as you say, or else at rest. Other actions wait by themselves.",
     )
-    .may("text", "string", "Until it shows this")
-    .may("gone", "string", "Until it does not show this")
-    .may("url", "string", "Until its URL has this in it")
-    .may("seconds", "integer", "This long first, and 30 at most");
+    .optional("text", "string", "Until it shows this")
+    .optional("gone", "string", "Until it does not show this")
+    .optional("url", "string", "Until its URL has this in it")
+    .optional("seconds", "integer", "This long first, and 30 at most");
     vec![frames, read, snapshot, wait]
 }
 
 fn input_tools() -> Vec<Tool> {
     let check = element_tool("check", Write, "Check a box, a radio button or a switch.");
-    let check = check.may("off", "boolean", "Uncheck it");
+    let check = check.optional("off", "boolean", "Uncheck it");
     let click = element_tool(
         "click",
         Write,
         "Click an element, once it is visible, still and uncovered.",
     )
-    .may("double", "boolean", "Twice")
-    .may("right", "boolean", "With the right button");
+    .optional("double", "boolean", "Twice")
+    .optional("right", "boolean", "With the right button");
     let dialog = Tool::new(
         "dialog",
         Write,
         "Answer the page's confirm or prompt. Alerts are only reported.",
     )
-    .may("accept", "boolean", "Say yes")
-    .may("dismiss", "boolean", "Say no")
-    .may("text", "string", "For a prompt");
+    .optional("accept", "boolean", "Say yes")
+    .optional("dismiss", "boolean", "Say no")
+    .optional("text", "string", "For a prompt");
     let drag = element_tool("drag", Write, "Drag an element onto another.");
-    let drag = drag.needs("to", "string", "The other's reference");
+    let drag = drag.required("to", "string", "The other's reference");
     let hand_over = Tool::new(
         "hand_over",
         Write,
         "Ask the user to take over, for a CAPTCHA or to sign in, and wait until they are done.",
     )
-    .needs("reason", "string", "What they are to do");
+    .required("reason", "string", "What they are to do");
     let hover = element_tool("hover", Read, "Move the mouse over an element.");
     let press = Tool::new("press", Write, "Press a key.");
-    let press = press.needs("key", "string", "Such as Enter, ArrowDown or Control+a");
+    let press = press.required("key", "string", "Such as Enter, ArrowDown or Control+a");
     let select = element_tool("select", Write, "Choose in a <select>.");
-    let select = select.needs("option", "string[]", "An option's label or value");
+    let select = select.required("option", "string[]", "An option's label or value");
     let type_text = element_tool(
         "type",
         Write,
         "Replace a field's text. For passwords, codes and cards use `vault fill`.",
     )
-    .needs("text", "string", "The new text. A date is YYYY-MM-DD")
-    .may("submit", "boolean", "Press Enter afterwards")
-    .may(
+    .required("text", "string", "The new text. A date is YYYY-MM-DD")
+    .optional("submit", "boolean", "Press Enter afterwards")
+    .optional(
         "slowly",
         "boolean",
         "Key by key, for a page that watches keys",
@@ -183,16 +183,16 @@ fn file_tools() -> Vec<Tool> {
         "download",
         "Save a file in your sandbox: by a click, by its URL, or one that has started by itself.",
     )
-    .may("ref", "string", "What to click")
-    .may("url", "string", "What to open");
+    .optional("ref", "string", "What to click")
+    .optional("url", "string", "What to open");
     let pdf = saving_tool("pdf", "Print the page to a PDF in your sandbox.");
     let screenshot = saving_tool("screenshot", "Save a picture of the page in your sandbox.");
-    let screenshot = screenshot.may("full", "boolean", "All of it, and not only the window");
+    let screenshot = screenshot.optional("full", "boolean", "All of it, and not only the window");
     let upload = element_tool(
         "upload",
         Write,
         "Give files to a file field, or to the button that asks for them.",
     )
-    .needs("file", "file[]", "A file of yours");
+    .required("file", "file[]", "A file of yours");
     vec![download, pdf, screenshot, upload]
 }

@@ -27,18 +27,18 @@ impl Namespace for Scheduler {
             "Borrow a browser that has the user's logins, for `cloud_browser`. \
              Release it when you are done.",
         ))
-        .may(
+        .optional(
             "profile",
             "string",
             "The default is `default`. A new name starts signed in nowhere",
         )
-        .may(
+        .optional(
             "mode",
             "any|read|write",
             "Only the one writable lease of a profile keeps new logins. \
              `any` takes it if it is free, and `write` waits for it",
         )
-        .may(
+        .optional(
             "timeout",
             "integer",
             "How many seconds to wait in line: 300 unless you say",
@@ -79,7 +79,7 @@ impl Namespace for Scheduler {
 
 /// Adds the argument that says how long a lease lasts.
 fn with_minutes(tool: Tool) -> Tool {
-    tool.may(
+    tool.optional(
         "minutes",
         "integer",
         "How long from now it is to last: 20 unless you say, and 120 at most",
@@ -93,7 +93,7 @@ async fn acquire(
 ) -> Result<Output, Failure> {
     let wanted: NewLease = serde_json::from_value(input.arguments.clone())?;
     let lease = browsers
-        .acquire(client.whose(), client.agent(), wanted)
+        .acquire(client.principal(), client.agent(), wanted)
         .await?;
 
     let about_logins = if lease.writable {
@@ -116,16 +116,16 @@ fn extend(
 ) -> Result<Output, Failure> {
     let id = input.maybe("lease");
     let minutes = input.number("minutes");
-    let lease = browsers.extend(client.whose(), client.agent(), id, minutes)?;
+    let lease = browsers.extend(client.principal(), client.agent(), id, minutes)?;
     let text = format!("It lasts until {}.", lease.expires_at);
     Ok(Output::new(text, json!(lease)))
 }
 
 async fn list(browsers: &Browsers, client: &BrowserClient<'_>) -> Result<Output, Failure> {
-    let leases = browsers.leases(client.whose(), client.agent());
+    let leases = browsers.leases(client.principal(), client.agent());
     let leases: Vec<_> = leases.into_iter().map(|lease| lease.describe()).collect();
     // Only the names are shown, since where the user has been is not for every agent to know.
-    let profiles = browsers.profiles(client.whose()).await?;
+    let profiles = browsers.profiles(client.principal()).await?;
     let names: Vec<_> = profiles.into_iter().map(|profile| profile.name).collect();
     Ok(Output::json(json!({"leases": leases, "profiles": names})))
 }
@@ -136,7 +136,9 @@ async fn release(
     input: &Input,
 ) -> Result<Output, Failure> {
     let id = input.maybe("lease");
-    let released = browsers.release(client.whose(), client.agent(), id).await?;
+    let released = browsers
+        .release(client.principal(), client.agent(), id)
+        .await?;
     if let Some(problem) = &released.problem {
         return Err(format!("it is released, but {problem}").into());
     }

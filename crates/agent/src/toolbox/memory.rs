@@ -23,7 +23,7 @@ impl Namespace for Notes {
     }
 
     fn tools(&self, caller: &Caller) -> Vec<Tool> {
-        let list = Tool::new("list", Effect::Read, "List a folder of the memory.").may(
+        let list = Tool::new("list", Effect::Read, "List a folder of the memory.").optional(
             "path",
             "string",
             "The default is its root",
@@ -33,17 +33,17 @@ impl Namespace for Notes {
             Effect::Read,
             "Read a note, with the notes that link to it.",
         )
-        .needs("path", "string", "Its path, its id or an alias");
+        .required("path", "string", "Its path, its id or an alias");
         let search = Tool::new("search", Effect::Read, "Search the notes, best first.")
-            .needs("query", "string", "Words, and phrases in quotes")
-            .may("limit", "integer", "20 unless you say");
+            .required("query", "string", "Words, and phrases in quotes")
+            .optional("limit", "integer", "20 unless you say");
         let write = Tool::new(
             "write",
             Effect::Write,
             "Make or replace a note, and commit it. /memory has it from your next turn.",
         )
-        .needs("path", "string", "Such as knowledge/facts/allergies.md")
-        .needs(
+        .required("path", "string", "Such as knowledge/facts/allergies.md")
+        .required(
             "text",
             "string",
             "All of it, with frontmatter that has `id`, `type` and `aliases`",
@@ -132,8 +132,8 @@ impl Namespace for Observations {
             Effect::Read,
             "Search the raw events of earlier chats, the newest first.",
         )
-        .needs("query", "string", "Words that must all be there")
-        .may("limit", "integer", "20 unless you say");
+        .required("query", "string", "Words that must all be there")
+        .optional("limit", "integer", "20 unless you say");
         needing_memory(caller, [search])
     }
 
@@ -170,7 +170,10 @@ fn needing_memory(caller: &Caller, tools: impl IntoIterator<Item = Tool>) -> Vec
         Some(_) => None,
         None => Some("you have not been given a memory"),
     };
-    tools.into_iter().map(|tool| tool.lacking(lacks)).collect()
+    tools
+        .into_iter()
+        .map(|tool| tool.unavailable_if(lacks))
+        .collect()
 }
 
 /// The memory that a sandbox was given, or that of a key's user, which is made if it is missing.

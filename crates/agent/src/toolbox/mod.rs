@@ -93,7 +93,10 @@ fn needing_chat(caller: &Caller, tools: impl IntoIterator<Item = Tool>) -> Vec<T
         Some(_) => None,
         None => Some(NEEDS_CHAT),
     };
-    tools.into_iter().map(|tool| tool.lacking(lacks)).collect()
+    tools
+        .into_iter()
+        .map(|tool| tool.unavailable_if(lacks))
+        .collect()
 }
 
 /// Works out who is calling a tool from inside a sandbox.

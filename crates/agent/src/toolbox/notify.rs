@@ -31,8 +31,8 @@ impl Namespace for Notify {
             "Put words or files in the chat now, and notify the user's phone. \
              Your turn's end does that anyway.",
         )
-        .needs("text", "string", "Markdown")
-        .may("file", "file[]", "A file of yours")
+        .required("text", "string", "Markdown")
+        .optional("file", "file[]", "A file of yours")
         .only_for(Role::Main);
         needing_chat(caller, [send])
     }

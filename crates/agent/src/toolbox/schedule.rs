@@ -27,14 +27,14 @@ impl Namespace for Schedules {
             Effect::Write,
             "Have a message sent to you at set times, which wakes you.",
         )
-        .needs("cron", "string", "Five fields, such as `0 9 * * MON-FRI`")
-        .needs("text", "string", "What you are to do then")
-        .may(
+        .required("cron", "string", "Five fields, such as `0 9 * * MON-FRI`")
+        .required("text", "string", "What you are to do then")
+        .optional(
             "once",
             "boolean",
             "Only at the first of those times, as for a reminder",
         )
-        .may(
+        .optional(
             "time_zone",
             "string",
             "Such as Europe/Paris. The default is the user's",
@@ -45,7 +45,7 @@ impl Namespace for Schedules {
             Effect::Delete,
             "Remove one of this chat's schedules.",
         )
-        .needs("id", "string", "As `list` prints it");
+        .required("id", "string", "As `list` prints it");
 
         let tools = [add, list, remove].map(|tool| tool.only_for(Role::Main));
         needing_chat(caller, tools)

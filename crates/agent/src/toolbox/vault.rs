@@ -61,7 +61,7 @@ fn delete_tool() -> Tool {
         Effect::Delete,
         "Delete a login, a card or an address.",
     )
-    .needs("item", "string", "Its name, or its id")
+    .required("item", "string", "Its name, or its id")
 }
 
 async fn delete(
@@ -70,7 +70,7 @@ async fn delete(
     input: &Input,
 ) -> Result<Output, Failure> {
     let vault = &toolbox.browsers.vault;
-    let deleted = vault.delete(client.whose(), input.text("item")).await?;
+    let deleted = vault.delete(client.principal(), input.text("item")).await?;
     Ok(Output::new("Deleted.", json!(deleted)))
 }
 
@@ -81,28 +81,28 @@ fn fill_tool() -> Tool {
         "Fill the current page's form and submit it, without seeing the secret. \
          Call it again on each further page. A card asks the user first.",
     ))
-    .may(
+    .optional(
         "kind",
         "login|code|card|address",
         "The default is login. A code is a one-time code",
     )
-    .may("item", "string", "Its id or its name, if several fit")
-    .may(
+    .optional("item", "string", "Its id or its name, if several fit")
+    .optional(
         "from",
         "totp|mail|user",
         "Where a code comes from. The default is the first of these that the user has",
     )
-    .may(
+    .optional(
         "field",
         "string[]",
         "PURPOSE=REF, as in password=e7, if it does not find the fields itself",
     )
-    .may(
+    .optional(
         "submit",
         "string",
         "The reference of the button to click, in place of Enter",
     )
-    .may(
+    .optional(
         "no_submit",
         "boolean",
         "Only fill a card. An address is submitted only with `--submit`",
@@ -115,8 +115,8 @@ fn list_tool() -> Tool {
         Effect::Read,
         "List the user's logins, cards and addresses, up to 100.",
     )
-    .may("search", "string", "A URL, a host or a part of a name")
-    .may("kind", "login|card|address", "Only these")
+    .optional("search", "string", "A URL, a host or a part of a name")
+    .optional("kind", "login|card|address", "Only these")
 }
 
 async fn list(
@@ -127,7 +127,7 @@ async fn list(
     let vault = &toolbox.browsers.vault;
     let kind = kind_argument(input)?;
     let search = input.maybe("search");
-    let items = vault.list(client.whose(), kind, search).await?;
+    let items = vault.list(client.principal(), kind, search).await?;
 
     let listed = items.iter().take(MAX_LISTED).map(|item| json!(item));
     let mut output = Output::list(
@@ -147,18 +147,18 @@ fn request_tool() -> Tool {
         "Send the user a link at which to enter what the vault lacks. \
          You get a message once they have.",
     )
-    .may(
+    .optional(
         "url",
         "string",
         "Of the page or the frame that asks for the login",
     )
-    .may("kind", "login|card|address", "The default is login")
-    .may(
+    .optional("kind", "login|card|address", "The default is login")
+    .optional(
         "item",
         "string",
         "One that is to be entered again, such as a login whose password is wrong",
     )
-    .may("reason", "string", "What it is for")
+    .optional("reason", "string", "What it is for")
 }
 
 async fn request(
@@ -190,10 +190,10 @@ fn update_tool() -> Tool {
         "Rename an item, or ask the user to widen a login. \
          For a new password, use `request --item`.",
     )
-    .needs("item", "string", "Its id or its name")
-    .may("name", "string", "Its new name")
-    .may("url", "string", "Another origin at which it may be filled")
-    .may(
+    .required("item", "string", "Its id or its name")
+    .optional("name", "string", "Its new name")
+    .optional("url", "string", "Another origin at which it may be filled")
+    .optional(
         "mail_from",
         "string",
         "The address or the domain that mails its codes, if that is not the site's",

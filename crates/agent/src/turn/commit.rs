@@ -122,7 +122,7 @@ impl Turn<'_> {
         } else {
             Log::set_latest(&mut tx, chat, &latest).await?;
         }
-        Ok(self.context.log.commit_news(tx, chat).await?)
+        Ok(self.context.log.commit_and_notify(tx, chat).await?)
     }
 
     /// Counts stored bytes against the owner's quota, and cancels a turn whose owner has no room.

@@ -133,10 +133,10 @@ impl Attempt<'_> {
 
     /// The item that the request names, or else the whole vault.
     async fn usable_items(&self, request: &Fill) -> Result<Vec<Named<Item>>> {
-        let whose = self.client.whose();
+        let principal = self.client.principal();
         match &request.item {
-            Some(name) => Ok(vec![self.vault.find(whose, name).await?]),
-            None => self.vault.items(whose).await,
+            Some(name) => Ok(vec![self.vault.find(principal, name).await?]),
+            None => self.vault.items(principal).await,
         }
     }
 

@@ -5,7 +5,7 @@ mod decision;
 use dormouse_api::approval::Question;
 use dormouse_api::browser::{Access, SiteGrant};
 use dormouse_base::{EndUserId, UserId, clip};
-use dormouse_store::{Change, Named, Store, Whose};
+use dormouse_store::{Change, Named, Principal, Store};
 use url::{Position, Url};
 
 pub use self::decision::{Grants, LeaseGrant};
@@ -30,13 +30,13 @@ impl GrantStore {
         Self { store }
     }
 
-    pub async fn list(&self, whose: &Whose) -> Result<Vec<SiteGrant>> {
-        let rows = self.store.privates(whose, KIND).await?;
+    pub async fn list(&self, principal: &Principal) -> Result<Vec<SiteGrant>> {
+        let rows = self.store.privates(principal, KIND).await?;
         Ok(rows.into_iter().filter_map(parse_row).collect())
     }
 
     /// Stores a grant, or revokes it if it has no access.
-    pub async fn set(&self, whose: &Whose, grant: SiteGrant) -> Result<()> {
+    pub async fn set(&self, principal: &Principal, grant: SiteGrant) -> Result<()> {
         let site = normalize_site(&grant.site)?;
         let agent = grant.agent;
         if agent.is_empty()
@@ -48,7 +48,7 @@ impl GrantStore {
             ));
         }
 
-        let stored = self.list(whose).await?;
+        let stored = self.list(principal).await?;
         let exists = stored
             .iter()
             .any(|other| other.agent == agent && other.site == site);
@@ -65,8 +65,8 @@ impl GrantStore {
                 )));
             }
         };
-        self.store.change_privates(whose, [change]).await?;
-        tracing::info!(user = %whose.owner, %agent, %site, access = ?grant.access, "grant changed");
+        self.store.change_privates(principal, [change]).await?;
+        tracing::info!(user = %principal.owner, %agent, %site, access = ?grant.access, "grant changed");
         Ok(())
     }
 
@@ -84,18 +84,18 @@ impl GrantStore {
         end_user: Option<EndUserId>,
         agent: &str,
     ) -> Result<()> {
-        let whose = Whose {
+        let principal = Principal {
             owner: owner.clone(),
             end_user,
         };
         let mut changes = Vec::new();
-        for grant in self.list(&whose).await? {
+        for grant in self.list(&principal).await? {
             if grant.agent == agent {
                 changes.push(Change::remove(KIND, &row_name(agent, &grant.site)));
             }
         }
         if !changes.is_empty() {
-            self.store.change_privates(&whose, changes).await?;
+            self.store.change_privates(&principal, changes).await?;
         }
         Ok(())
     }
@@ -111,7 +111,7 @@ impl GrantStore {
         access: Access,
     ) -> Result<Option<LeaseGrant>> {
         let agent = client.agent().ok_or_else(Error::rejected)?;
-        let grants = Grants::new(&agent.name, self.list(client.whose()).await?, &[]);
+        let grants = Grants::new(&agent.name, self.list(client.principal()).await?, &[]);
         let site = grants.site_to_ask_for(url);
         if agent.chat.is_none() {
             tracing::info!(site, ?access, "site refused: there is no chat to ask in");
@@ -137,7 +137,8 @@ impl GrantStore {
                 return Err(Error::rejected());
             }
         };
-        self.set(client.whose(), grant_of(lasting_access)).await?;
+        self.set(client.principal(), grant_of(lasting_access))
+            .await?;
         Ok(None)
     }
 }

@@ -10,7 +10,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use dormouse_api::vault::{ItemKind, VaultEntry, VaultItem, VaultRequest};
 use dormouse_base::{ChatId, clip, now, random};
-use dormouse_store::{Change, Whose};
+use dormouse_store::{Change, Principal};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
@@ -91,7 +91,7 @@ impl Vault {
         };
         let mut item_id = None;
         if let Some(key) = key {
-            let old = self.find(client.whose(), key).await?;
+            let old = self.find(client.principal(), key).await?;
             request.kind = old.spec.kind;
             request.changes = Some(old.spec.summary());
             if !old.spec.origins.is_empty() {
@@ -130,7 +130,8 @@ impl Vault {
 
         let text = format!("Enter your code for {origin}");
         if let Err(error) = client.send_link(&text, &app_path(&token)).await {
-            self.delete_link(client.whose(), &hash_of(&token)).await?;
+            self.delete_link(client.principal(), &hash_of(&token))
+                .await?;
             return Err(error);
         }
         match tokio::time::timeout(LIFETIME, code).await {
@@ -153,27 +154,34 @@ impl Vault {
     pub async fn answer(&self, token: &str, entry: VaultEntry) -> Result<Option<Answered>> {
         let hash = hash_of(token);
         let _writing = self.write_lock.lock().await;
-        let (whose, link) = self.find_link(&hash).await?;
+        let (principal, link) = self.find_link(&hash).await?;
         if link.request.kind == ItemKind::Code {
-            self.answer_with_code(&whose, &hash, &entry).await?;
+            self.answer_with_code(&principal, &hash, &entry).await?;
             return Ok(None);
         }
-        let answered = self.answer_with_item(&whose, &hash, link, entry).await?;
+        let answered = self
+            .answer_with_item(&principal, &hash, link, entry)
+            .await?;
         Ok(Some(answered))
     }
 
-    async fn answer_with_code(&self, whose: &Whose, hash: &str, entry: &VaultEntry) -> Result<()> {
+    async fn answer_with_code(
+        &self,
+        principal: &Principal,
+        hash: &str,
+        entry: &VaultEntry,
+    ) -> Result<()> {
         let code = normalize_field("code", field_of(entry, "code"))?;
         if code.is_empty() {
             return Err(Error::Invalid("enter the code".into()));
         }
-        self.delete_link(whose, hash).await?;
+        self.delete_link(principal, hash).await?;
         self.code_waiters.deliver(hash, code)
     }
 
     async fn answer_with_item(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         hash: &str,
         link: Link,
         mut entry: VaultEntry,
@@ -186,7 +194,7 @@ impl Vault {
         {
             // A login that the vault has already is changed, and not added a second time.
             let username = field_of(&entry, "username").trim();
-            item_id = self.find_login(whose, &origin, username).await?;
+            item_id = self.find_login(principal, &origin, username).await?;
             if item_id.is_none() {
                 entry.urls = Some(vec![origin]);
             }
@@ -197,7 +205,7 @@ impl Vault {
 
         let use_up_link = vec![Change::remove(KIND, hash)];
         let item = self
-            .store_item(whose, item_id.as_deref(), entry, use_up_link)
+            .store_item(principal, item_id.as_deref(), entry, use_up_link)
             .await?;
         Ok(Answered {
             item,
@@ -208,11 +216,11 @@ impl Vault {
     /// Returns the id of the login for this origin and user name.
     async fn find_login(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         origin: &str,
         username: &str,
     ) -> Result<Option<String>> {
-        let items = self.items(whose).await?;
+        let items = self.items(principal).await?;
         let login = items
             .into_iter()
             .find(|item| item.spec.is_for(origin) && item.spec.summary() == username);
@@ -226,12 +234,12 @@ impl Vault {
         request: VaultRequest,
         item: Option<String>,
     ) -> Result<String> {
-        let whose = client.whose();
+        let principal = client.principal();
         let _writing = self.write_lock.lock().await;
 
         let mut changes = Vec::new();
         let mut open_links = 0;
-        for row in self.store.privates::<Link>(whose, KIND).await? {
+        for row in self.store.privates::<Link>(principal, KIND).await? {
             if row.spec.is_expired() {
                 changes.push(Change::remove(KIND, &row.name));
             } else {
@@ -252,20 +260,20 @@ impl Vault {
             expires_at: now() + LIFETIME.as_secs().cast_signed() * 1000,
         };
         changes.push(Change::put(KIND, &hash_of(&token), &link)?);
-        self.store.change_privates(whose, changes).await?;
+        self.store.change_privates(principal, changes).await?;
         Ok(token)
     }
 
     /// Finds a link that can still be answered, and its user.
-    async fn find_link(&self, hash: &str) -> Result<(Whose, Link)> {
-        let whose = self
+    async fn find_link(&self, hash: &str) -> Result<(Principal, Link)> {
+        let principal = self
             .store
             .holder_of_private(KIND, hash)
             .await?
             .ok_or_else(link_gone)?;
         let link = self
             .store
-            .private::<Link>(&whose, KIND, hash)
+            .private::<Link>(&principal, KIND, hash)
             .await?
             .ok_or_else(link_gone)?;
         let is_abandoned =
@@ -273,12 +281,12 @@ impl Vault {
         if link.is_expired() || is_abandoned {
             return Err(link_gone());
         }
-        Ok((whose, link))
+        Ok((principal, link))
     }
 
-    async fn delete_link(&self, whose: &Whose, hash: &str) -> Result<()> {
+    async fn delete_link(&self, principal: &Principal, hash: &str) -> Result<()> {
         let change = Change::remove(KIND, hash);
-        self.store.change_privates(whose, [change]).await?;
+        self.store.change_privates(principal, [change]).await?;
         Ok(())
     }
 }

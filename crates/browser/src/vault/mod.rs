@@ -12,7 +12,7 @@ use std::fmt::Display;
 
 use dormouse_api::vault::{ImportedLogins, ItemKind, VaultEntry, VaultItem};
 use dormouse_base::{clip, new_id};
-use dormouse_store::{Change, Named, Store, Whose};
+use dormouse_store::{Change, Named, Principal, Store};
 use tokio::sync::Mutex;
 use url::Url;
 
@@ -53,15 +53,15 @@ impl Vault {
     }
 
     /// All of a user's items, in the order of their names. A row's `name` is the item's id.
-    pub(crate) async fn items(&self, whose: &Whose) -> Result<Vec<Named<Item>>> {
-        let mut items = self.store.privates::<Item>(whose, KIND).await?;
+    pub(crate) async fn items(&self, principal: &Principal) -> Result<Vec<Named<Item>>> {
+        let mut items = self.store.privates::<Item>(principal, KIND).await?;
         items.sort_by_cached_key(|item| (item.spec.name.to_lowercase(), item.spec.summary()));
         Ok(items)
     }
 
     /// Finds an item by its id, or by a name or a user name that only one item has.
-    pub(crate) async fn find(&self, whose: &Whose, key: &str) -> Result<Named<Item>> {
-        let mut items = self.items(whose).await?;
+    pub(crate) async fn find(&self, principal: &Principal, key: &str) -> Result<Named<Item>> {
+        let mut items = self.items(principal).await?;
         items.retain(|item| {
             item.name == key
                 || item.spec.name.eq_ignore_ascii_case(key)
@@ -81,7 +81,7 @@ impl Vault {
     /// Lists items. `search` is a part of a name, or a URL or a host of the wanted site.
     pub async fn list(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         kind: Option<ItemKind>,
         search: Option<&str>,
     ) -> Result<Vec<VaultItem>> {
@@ -89,7 +89,7 @@ impl Vault {
         let words = search.unwrap_or_default().to_lowercase();
 
         let mut listed = Vec::new();
-        for row in self.items(whose).await? {
+        for row in self.items(principal).await? {
             let item = row.spec.describe(&row.name);
             let is_of_kind = kind.is_none_or(|kind| kind == item.kind);
             let is_of_site = url.as_ref().is_some_and(|url| is_for_site(&item, url));
@@ -103,29 +103,29 @@ impl Vault {
     /// Changes the item that `key` names, or with no key makes a new one.
     pub async fn put(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         key: Option<&str>,
         entry: VaultEntry,
     ) -> Result<VaultItem> {
         let _writing = self.write_lock.lock().await;
-        self.store_item(whose, key, entry, Vec::new()).await
+        self.store_item(principal, key, entry, Vec::new()).await
     }
 
     /// Stores an item in one transaction with `changes`. The caller holds the write lock.
     async fn store_item(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         key: Option<&str>,
         entry: VaultEntry,
         mut changes: Vec<Change>,
     ) -> Result<VaultItem> {
         let (id, old) = match key {
             Some(key) => {
-                let row = self.find(whose, key).await?;
+                let row = self.find(principal, key).await?;
                 (row.name, row.spec)
             }
             None => {
-                if self.items(whose).await?.len() >= MAX_ITEMS {
+                if self.items(principal).await?.len() >= MAX_ITEMS {
                     return Err(vault_full());
                 }
                 let blank = Item {
@@ -138,7 +138,7 @@ impl Vault {
 
         let item = old.updated(entry)?;
         changes.push(Change::put(KIND, &id, &item)?);
-        self.store.change_privates(whose, changes).await?;
+        self.store.change_privates(principal, changes).await?;
         Ok(item.describe(&id))
     }
 
@@ -153,8 +153,8 @@ impl Vault {
         url: Option<&str>,
         mail_from: Option<&str>,
     ) -> Result<VaultItem> {
-        let whose = client.whose();
-        let row = self.find(whose, key).await?;
+        let principal = client.principal();
+        let row = self.find(principal, key).await?;
         let url = url.map(site::web_url).transpose()?;
         let update = Update {
             name,
@@ -169,17 +169,17 @@ impl Vault {
 
         // The item may have changed while the user was asked.
         let _writing = self.write_lock.lock().await;
-        let current = self.find(whose, &row.name).await?;
+        let current = self.find(principal, &row.name).await?;
         let entry = update.entry_for(&current.spec);
-        self.store_item(whose, Some(&row.name), entry, Vec::new())
+        self.store_item(principal, Some(&row.name), entry, Vec::new())
             .await
     }
 
-    pub async fn delete(&self, whose: &Whose, key: &str) -> Result<VaultItem> {
+    pub async fn delete(&self, principal: &Principal, key: &str) -> Result<VaultItem> {
         let _writing = self.write_lock.lock().await;
-        let row = self.find(whose, key).await?;
+        let row = self.find(principal, key).await?;
         let change = Change::remove(KIND, &row.name);
-        self.store.change_privates(whose, [change]).await?;
+        self.store.change_privates(principal, [change]).await?;
         self.store.flush().await?;
         Ok(row.spec.describe(&row.name))
     }
@@ -189,7 +189,7 @@ impl Vault {
     /// A login that the vault has with another password stays as it is, unless `replace` is set.
     pub async fn import(
         &self,
-        whose: &Whose,
+        principal: &Principal,
         csv: Vec<u8>,
         replace: bool,
     ) -> Result<ImportedLogins> {
@@ -204,7 +204,7 @@ impl Vault {
         };
 
         let _writing = self.write_lock.lock().await;
-        let stored = self.items(whose).await?;
+        let stored = self.items(principal).await?;
         let room = MAX_ITEMS.saturating_sub(stored.len());
         let merged = import::merge(stored, export, on_conflict);
         if merged.report.added as usize > room {
@@ -215,8 +215,8 @@ impl Vault {
         for (id, item) in &merged.changes {
             changes.push(Change::put(KIND, id, item)?);
         }
-        self.store.change_privates(whose, changes).await?;
-        tracing::info!(user = %whose.owner, changed = merged.changes.len(), "logins imported");
+        self.store.change_privates(principal, changes).await?;
+        tracing::info!(user = %principal.owner, changed = merged.changes.len(), "logins imported");
         Ok(merged.report)
     }
 }

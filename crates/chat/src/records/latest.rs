@@ -32,8 +32,8 @@ pub enum LatestKind {
 }
 
 impl LatestKind {
-    /// Whether the owner should be notified. What they did themselves is no news to them.
-    pub fn is_news(self) -> bool {
+    /// Whether the owner should be notified. They are not told of what they did themselves.
+    pub fn needs_notification(self) -> bool {
         !matches!(self, Self::Sent | Self::Stopped)
     }
 }

@@ -11,7 +11,7 @@ use dormouse_api::filesystem::{
 };
 use dormouse_api::process::Envelope;
 use dormouse_api::units::timestamp;
-use dormouse_http_common::auth::Inside;
+use dormouse_http_common::auth::OpenedByToken;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{Body, Enveloped};
 use dormouse_link::files::{Change, Entry, Event, Operation};
@@ -67,7 +67,7 @@ async fn perform<T: DeserializeOwned>(
     responses((status = 200, body = OneEntry))
 )]
 async fn stat(
-    Inside(sandbox): Inside,
+    OpenedByToken(sandbox): OpenedByToken,
     call: Call,
     Body(Place { path, .. }): Body<Place>,
 ) -> Unary<OneEntry> {
@@ -84,7 +84,7 @@ async fn stat(
     responses((status = 200, body = OneEntry))
 )]
 async fn make_dir(
-    Inside(sandbox): Inside,
+    OpenedByToken(sandbox): OpenedByToken,
     call: Call,
     Body(Place { path, .. }): Body<Place>,
 ) -> Unary<OneEntry> {
@@ -101,7 +101,7 @@ async fn make_dir(
     responses((status = 200, body = OneEntry))
 )]
 async fn move_entry(
-    Inside(sandbox): Inside,
+    OpenedByToken(sandbox): OpenedByToken,
     call: Call,
     Body(request): Body<Move>,
 ) -> Unary<OneEntry> {
@@ -122,7 +122,7 @@ async fn move_entry(
     responses((status = 200, description = "Done"))
 )]
 async fn remove_entry(
-    Inside(sandbox): Inside,
+    OpenedByToken(sandbox): OpenedByToken,
     call: Call,
     Body(Place { path, .. }): Body<Place>,
 ) -> Unary<Value> {
@@ -141,7 +141,11 @@ async fn remove_entry(
     request_body = Place,
     responses((status = 200, body = Entries))
 )]
-async fn list_dir(Inside(sandbox): Inside, call: Call, Body(place): Body<Place>) -> Unary<Entries> {
+async fn list_dir(
+    OpenedByToken(sandbox): OpenedByToken,
+    call: Call,
+    Body(place): Body<Place>,
+) -> Unary<Entries> {
     let user = acting_user(&sandbox, &call);
     let depth = place.depth.max(1);
 
@@ -161,7 +165,7 @@ async fn list_dir(Inside(sandbox): Inside, call: Call, Body(place): Body<Place>)
     responses((status = 200, content_type = "application/connect+json", body = Watched))
 )]
 async fn watch_dir(
-    Inside(sandbox): Inside,
+    OpenedByToken(sandbox): OpenedByToken,
     call: Call,
     Enveloped(place): Enveloped<Place>,
 ) -> Response {
@@ -183,7 +187,7 @@ async fn watch_dir(
     responses((status = 200, body = Watcher))
 )]
 async fn create_watcher(
-    Inside(sandbox): Inside,
+    OpenedByToken(sandbox): OpenedByToken,
     call: Call,
     Body(place): Body<Place>,
 ) -> Unary<Watcher> {
@@ -200,7 +204,7 @@ async fn create_watcher(
     responses((status = 200, body = FileEvents))
 )]
 async fn get_watcher_events(
-    Inside(sandbox): Inside,
+    OpenedByToken(sandbox): OpenedByToken,
     call: Call,
     Body(watcher): Body<Watcher>,
 ) -> Unary<FileEvents> {
@@ -223,7 +227,7 @@ async fn get_watcher_events(
     responses((status = 200, description = "Done"))
 )]
 async fn remove_watcher(
-    Inside(sandbox): Inside,
+    OpenedByToken(sandbox): OpenedByToken,
     call: Call,
     Body(watcher): Body<Watcher>,
 ) -> Unary<Value> {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use async_graphql::{Context, Json, Object, SimpleObject};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use dormouse_tools::{Caller, Format, Input, Listed, Shown, Standing, Tools};
+use dormouse_tools::{Caller, Format, Input, Listed, Permission, Shown, Tools};
 use serde_json::{Value, json};
 
 /// The complexity of a field that may hold megabytes. Without it, aliases could ask for such a
@@ -150,8 +150,8 @@ fn describe_tool(listed: Listed) -> Tool {
     Tool {
         path: listed.path(),
         effect: effect.as_str().unwrap_or_default().into(),
-        access: listed.standing.name().into(),
-        asks: listed.standing == Standing::Executable { asks: true },
+        access: listed.permission.name().into(),
+        asks: listed.permission == Permission::Executable { asks: true },
         reason: listed.refusal().map(Into::into),
         description: listed.tool.description,
         schema: Json(listed.tool.schema),

@@ -9,7 +9,7 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode, Version};
 use axum::response::{IntoResponse, Response};
 use dormouse_api::process::SANDBOX_HEADER;
 use dormouse_base::SandboxId;
-use dormouse_http_common::auth::Inside;
+use dormouse_http_common::auth::OpenedByToken;
 use dormouse_http_common::cutoff::Cutoff;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::header;
@@ -84,7 +84,11 @@ impl Proxy {
         let sandbox = match admitted {
             Some(sandbox) => sandbox,
             // The extractor words the refusal as E2B's clients expect it.
-            None => Inside::from_request_parts(&mut head, &self.node).await?.0,
+            None => {
+                OpenedByToken::from_request_parts(&mut head, &self.node)
+                    .await?
+                    .0
+            }
         };
         forward_as_ours(&self.node, &sandbox, port, Request::from_parts(head, body)).await
     }

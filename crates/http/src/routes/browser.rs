@@ -5,7 +5,7 @@ use axum::extract::{Extension, Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use dormouse_api::browser::{Lease, NewLease, Profile, Released, SiteGrant};
-use dormouse_http_common::auth::Holder;
+use dormouse_http_common::auth::ActingPrincipal;
 use dormouse_http_common::cutoff::Cutoff;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
@@ -33,8 +33,11 @@ pub fn routes() -> OpenApiRouter<App> {
 
 /// Lists the browsers that the caller and their agents hold.
 #[utoipa::path(get, path = "/api/v1/browser/leases", responses((status = 200, body = [Lease])))]
-async fn list_leases(Holder(whose): Holder, State(app): State<App>) -> Json<Vec<Lease>> {
-    let leases = app.browsers.leases(&whose, None);
+async fn list_leases(
+    ActingPrincipal(principal): ActingPrincipal,
+    State(app): State<App>,
+) -> Json<Vec<Lease>> {
+    let leases = app.browsers.leases(&principal, None);
     Json(leases.iter().map(|lease| lease.describe()).collect())
 }
 
@@ -48,11 +51,11 @@ async fn list_leases(Holder(whose): Holder, State(app): State<App>) -> Json<Vec<
     responses((status = 201, body = Lease))
 )]
 async fn acquire_lease(
-    Holder(whose): Holder,
+    ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
     Body(new): Body<NewLease>,
 ) -> Result<(StatusCode, Json<Lease>)> {
-    let lease = app.browsers.acquire(&whose, None, new).await?;
+    let lease = app.browsers.acquire(&principal, None, new).await?;
     Ok((StatusCode::CREATED, Json(lease)))
 }
 
@@ -66,11 +69,11 @@ async fn acquire_lease(
     responses((status = 200, body = Released))
 )]
 async fn release_lease(
-    Holder(whose): Holder,
+    ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
     Path(id): Path<String>,
 ) -> Result<Json<Released>> {
-    let released = app.browsers.release(&whose, None, Some(&id)).await?;
+    let released = app.browsers.release(&principal, None, Some(&id)).await?;
     Ok(Json(released))
 }
 
@@ -85,7 +88,7 @@ async fn release_lease(
     responses((status = 101, description = "Connected"))
 )]
 async fn watch_lease(
-    Holder(whose): Holder,
+    ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
     Path(id): Path<String>,
     Extension(cutoff): Extension<Cutoff>,
@@ -98,7 +101,7 @@ async fn watch_lease(
             "only the app's own pages can watch a browser",
         ));
     }
-    let lease = app.browsers.lease(&whose, None, Some(&id))?;
+    let lease = app.browsers.lease(&principal, None, Some(&id))?;
     let upgrade = websocket::accept(upgrade, live_view::MAX_MESSAGE_BYTES)?;
 
     Ok(upgrade.on_upgrade(move |socket| async move {
@@ -109,10 +112,10 @@ async fn watch_lease(
 /// Lists the caller's browser profiles.
 #[utoipa::path(get, path = "/api/v1/browser/profiles", responses((status = 200, body = [Profile])))]
 async fn list_profiles(
-    Holder(whose): Holder,
+    ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
 ) -> Result<Json<Vec<Profile>>> {
-    let profiles = app.browsers.profiles(&whose).await?;
+    let profiles = app.browsers.profiles(&principal).await?;
     Ok(Json(profiles))
 }
 
@@ -124,21 +127,21 @@ async fn list_profiles(
     responses((status = 204, description = "Deleted"))
 )]
 async fn delete_profile(
-    Holder(whose): Holder,
+    ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<StatusCode> {
-    app.browsers.delete_profile(&whose, &name).await?;
+    app.browsers.delete_profile(&principal, &name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Lists the sites that the caller's agents have been granted.
 #[utoipa::path(get, path = "/api/v1/browser/grants", responses((status = 200, body = [SiteGrant])))]
 async fn list_site_grants(
-    Holder(whose): Holder,
+    ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
 ) -> Result<Json<Vec<SiteGrant>>> {
-    let grants = app.browsers.grants(&whose).await?;
+    let grants = app.browsers.grants(&principal).await?;
     Ok(Json(grants))
 }
 
@@ -150,11 +153,11 @@ async fn list_site_grants(
     responses((status = 204, description = "Stored"))
 )]
 async fn set_site_grant(
-    Holder(whose): Holder,
+    ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
     Body(grant): Body<SiteGrant>,
 ) -> Result<StatusCode> {
-    browsers::set_site_grant(&app, &whose, grant).await?;
+    browsers::set_site_grant(&app, &principal, grant).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -164,8 +167,11 @@ async fn set_site_grant(
     path = "/api/v1/browser/guidance",
     responses((status = 200, description = "`notes` and `outcomes`, by site"))
 )]
-async fn list_guidance(Holder(whose): Holder, State(app): State<App>) -> Result<Json<Value>> {
-    let guidance = app.browsers.guidance.export(&whose).await?;
+async fn list_guidance(
+    ActingPrincipal(principal): ActingPrincipal,
+    State(app): State<App>,
+) -> Result<Json<Value>> {
+    let guidance = app.browsers.guidance.export(&principal).await?;
     Ok(Json(guidance))
 }
 
@@ -177,10 +183,10 @@ async fn list_guidance(Holder(whose): Holder, State(app): State<App>) -> Result<
     responses((status = 204, description = "Deleted"))
 )]
 async fn forget_guidance(
-    Holder(whose): Holder,
+    ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
     Path(site): Path<String>,
 ) -> Result<StatusCode> {
-    app.browsers.guidance.forget(&whose, &site).await?;
+    app.browsers.guidance.forget(&principal, &site).await?;
     Ok(StatusCode::NO_CONTENT)
 }

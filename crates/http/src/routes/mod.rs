@@ -18,7 +18,7 @@
 //!    new file is also declared here, and merged into [`control_routes`].
 //! 5. Say who may call the route in the table in `crates/dormouse/tests/vm/api/routes.rs`. A test
 //!    tries every route as a stranger, and fails for one that the table lacks.
-//! 6. Run `make openapi`, and commit `docs/openapi.json`.
+//! 6. Run `make generate`, and commit `docs/openapi.json`.
 //!
 //! The router and the OpenAPI document are made from the same table, so a handler cannot be
 //! missing from the document. A route that answers 201 honours `Idempotency-Key` by itself.

@@ -41,7 +41,7 @@ pub fn routes() -> OpenApiRouter<App> {
     responses((status = 200, description = "`data` and `errors`"))
 )]
 async fn graphql(acting: Acting, State(app): State<App>, request: Request) -> Response {
-    let memory = acting.whose().id();
+    let memory = acting.principal().id();
     let caller = dormouse_tools::Caller {
         end_user: acting.end_user,
         memory: Some(memory),

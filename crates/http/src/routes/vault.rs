@@ -5,7 +5,7 @@ use axum::extract::{FromRequest, Path, Query, Request, State};
 use axum::http::StatusCode;
 use dormouse_api::vault::{ImportedLogins, VaultEntry, VaultItem, VaultRequest};
 use dormouse_browser::MAX_IMPORT;
-use dormouse_http_common::auth::Holder;
+use dormouse_http_common::auth::ActingPrincipal;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{self, Body};
 use dormouse_node::browsers;
@@ -28,10 +28,10 @@ pub fn routes() -> OpenApiRouter<App> {
 /// Lists the items in the vault, without their secrets.
 #[utoipa::path(get, path = "/api/v1/vault/items", responses((status = 200, body = [VaultItem])))]
 async fn list_vault_items(
-    Holder(whose): Holder,
+    ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
 ) -> Result<Json<Vec<VaultItem>>> {
-    let items = app.browsers.vault.list(&whose, None, None).await?;
+    let items = app.browsers.vault.list(&principal, None, None).await?;
     Ok(Json(items))
 }
 
@@ -43,12 +43,12 @@ async fn list_vault_items(
     responses((status = 201, body = VaultItem))
 )]
 async fn add_vault_item(
-    Holder(whose): Holder,
+    ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
     request: Request,
 ) -> Result<(StatusCode, Json<VaultItem>)> {
     let entry = read_entry(request).await?;
-    let item = app.browsers.vault.put(&whose, None, entry).await?;
+    let item = app.browsers.vault.put(&principal, None, entry).await?;
     Ok((StatusCode::CREATED, Json(item)))
 }
 
@@ -61,7 +61,7 @@ async fn add_vault_item(
     responses((status = 200, body = VaultItem))
 )]
 async fn change_vault_item(
-    Holder(whose): Holder,
+    ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
     Path(id_or_name): Path<String>,
     request: Request,
@@ -70,7 +70,7 @@ async fn change_vault_item(
     let item = app
         .browsers
         .vault
-        .put(&whose, Some(&id_or_name), entry)
+        .put(&principal, Some(&id_or_name), entry)
         .await?;
     Ok(Json(item))
 }
@@ -83,11 +83,11 @@ async fn change_vault_item(
     responses((status = 204, description = "Deleted"))
 )]
 async fn delete_vault_item(
-    Holder(whose): Holder,
+    ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
     Path(id_or_name): Path<String>,
 ) -> Result<StatusCode> {
-    app.browsers.vault.delete(&whose, &id_or_name).await?;
+    app.browsers.vault.delete(&principal, &id_or_name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -110,7 +110,7 @@ struct ImportQuery {
     responses((status = 200, body = ImportedLogins))
 )]
 async fn import_logins(
-    Holder(whose): Holder,
+    ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
     Query(query): Query<ImportQuery>,
     request: Request,
@@ -119,7 +119,7 @@ async fn import_logins(
     let imported = app
         .browsers
         .vault
-        .import(&whose, csv.into(), query.replace)
+        .import(&principal, csv.into(), query.replace)
         .await?;
     Ok(Json(imported))
 }

@@ -16,7 +16,7 @@ use anyhow::Result;
 use dormouse_base::{ChatId, EndUserId, UserId};
 use dormouse_chat::Chat;
 use dormouse_memory::Memory;
-use dormouse_store::{CallFilter, Whose};
+use dormouse_store::{CallFilter, Principal};
 use serde::Serialize;
 use serde_json::json;
 
@@ -104,14 +104,14 @@ async fn add_browser_data(
         return Ok(());
     }
 
-    let whose = Whose {
+    let principal = Principal {
         owner: owner.clone(),
         end_user: Some(end_user.clone()),
     };
-    let vault = node.browsers.vault.list(&whose, None, None).await?;
-    let profiles = node.browsers.profiles(&whose).await?;
-    let grants = node.browsers.grants(&whose).await?;
-    let guidance = node.browsers.guidance.export(&whose).await?;
+    let vault = node.browsers.vault.list(&principal, None, None).await?;
+    let profiles = node.browsers.profiles(&principal).await?;
+    let grants = node.browsers.grants(&principal).await?;
+    let guidance = node.browsers.guidance.export(&principal).await?;
 
     let data = json!({
         "vault": vault,

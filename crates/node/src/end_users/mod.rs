@@ -11,7 +11,7 @@ use std::fs::File;
 use dormouse_api::memory::EndUser;
 use dormouse_base::{EndUserId, UserId};
 use dormouse_chat::Chat;
-use dormouse_store::{User, Whose};
+use dormouse_store::{Principal, User};
 
 use self::archive::Contents;
 use crate::{Error, Node, Result};
@@ -111,12 +111,12 @@ pub async fn erase(node: &Node, owner: &User, id: &EndUserId) -> Result<()> {
         }
     }
 
-    let whose = Whose {
+    let principal = Principal {
         owner: owner.id.clone(),
         end_user: Some(id.clone()),
     };
-    node.browsers.erase(&whose).await?;
-    node.store.erase_idempotency_records(&whose).await?;
+    node.browsers.erase(&principal).await?;
+    node.store.erase_idempotency_records(&principal).await?;
     node.tools.erase_end_user(&owner.id, id).await?;
     node.memories.erase(&memory_holder(owner, id)).await?;
     node.store.flush().await?;

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-pub use self::notify::{notify_of_news, send_notice, send_test};
+pub use self::notify::{send_notice, send_notifications, send_test};
 use self::web_push::Sender;
 
 /// How long a device counts as visible after it has said so. The app says so every 10 s, and a

@@ -37,8 +37,8 @@ enum Delivery {
 }
 
 /// Notifies devices of every chat's news, for as long as the server runs.
-pub async fn notify_of_news(node: Arc<Node>) {
-    let mut news = node.agent.log.subscribe_to_news();
+pub async fn send_notifications(node: Arc<Node>) {
+    let mut news = node.agent.log.subscribe_to_notifications();
     let mut notifiers = HashMap::<ChatId, Notifier>::new();
     let mut due = chats_with_notifications_due(&node).await;
     loop {

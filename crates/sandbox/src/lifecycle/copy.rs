@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use dormouse_vmm::{Afterwards, Machine, Unsealed};
+use dormouse_vmm::{AfterSave, Machine, Unsealed};
 use tokio::time::Instant;
 
 use super::Task;
@@ -65,7 +65,7 @@ impl Task {
 
         let vm = &mut self.running()?.vm;
         let ram = if with_ram {
-            Some(vm.save(&to.join(RAM), Afterwards::GoesOn).await?)
+            Some(vm.save(&to.join(RAM), AfterSave::GoesOn).await?)
         } else {
             vm.machine.hold_disk().await.map_err(Error::host)?;
             None

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use dormouse_link::message::Selector;
-use dormouse_vmm::Afterwards;
+use dormouse_vmm::AfterSave;
 use tokio::time::Instant;
 
 use super::{Task, discard_unpublished_ram, is_command};
@@ -97,7 +97,7 @@ impl Task {
 
         let unpublished = folder.join(UNPUBLISHED_RAM);
         let vm = &mut self.running()?.vm;
-        let unsealed = vm.save(&unpublished, Afterwards::Stops).await?;
+        let unsealed = vm.save(&unpublished, AfterSave::Stops).await?;
         fault::step("sleep.saved")?;
 
         host_io(move || {

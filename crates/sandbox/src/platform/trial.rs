@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use dormouse_vmm::{Afterwards, Drive, Driver, Image, MachineSpec};
+use dormouse_vmm::{AfterSave, Drive, Driver, Image, MachineSpec};
 
 use crate::error::{Error, host_io};
 use crate::layout::{self, DISK, RAM};
@@ -121,7 +121,7 @@ impl Trial<'_> {
         let from = self.folders[index].to_path_buf();
         let to = self.folders[index + 1].to_path_buf();
         let unsealed = self.machines[index]
-            .save(&from.join(RAM), Afterwards::GoesOn)
+            .save(&from.join(RAM), AfterSave::GoesOn)
             .await?;
         let image: Image = host_io(move || {
             layout::copy_disk(&from, &to)?;

@@ -38,11 +38,11 @@ pub enum Disks {
 }
 
 /// Keeps the gate closed for as long as it exists.
-pub struct Standstill {
+pub struct ClosedGate {
     shared: Arc<Shared>,
 }
 
-impl Standstill {
+impl ClosedGate {
     /// Claims the disks, and opens the gate. Call this after the snapshot of the database.
     pub async fn claim_disks(self) -> Result<HashMap<SandboxId, Claim>, Error> {
         // A sandbox that has got its first chat since the gate closed has begun no turn, since
@@ -55,7 +55,7 @@ impl Standstill {
     }
 }
 
-impl Drop for Standstill {
+impl Drop for ClosedGate {
     fn drop(&mut self) {
         self.shared.gate.send_replace(Gate::Open);
     }
@@ -79,10 +79,10 @@ impl Sandboxes {
     ///
     /// That may take as long as a boot, and every caller waits meanwhile, so give it a timeout.
     /// Only one backup may call this at a time.
-    pub async fn stand_still(&self) -> Result<Standstill, Error> {
+    pub async fn stand_still(&self) -> Result<ClosedGate, Error> {
         let shared = &self.shared;
         shared.gate.send_replace(Gate::Closed);
-        let standstill = Standstill {
+        let standstill = ClosedGate {
             shared: shared.clone(),
         };
 

@@ -24,7 +24,7 @@ use dormouse_store::{SandboxRow, Store};
 use tokio::sync::{Mutex, RwLock};
 use tracing::Instrument;
 
-pub use self::backup::{Disks, Standstill};
+pub use self::backup::{ClosedGate, Disks};
 pub use self::quotas::Used;
 pub use self::snapshots::Forked;
 pub use self::spares::Order;

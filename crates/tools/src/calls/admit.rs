@@ -14,7 +14,7 @@ use super::record::{
 };
 use super::{Calls, log_status, span_of};
 use crate::error::Error;
-use crate::standing::Listed;
+use crate::permission::Listed;
 use crate::tool::{Caller, Input};
 use crate::{help, schema};
 
@@ -145,14 +145,14 @@ fn check_size(input: &Input) -> Result<(), Error> {
 /// Decides whether a new call runs, asks first, or ends at once.
 fn first_status(tool: &Listed, input: &Input) -> Result<Status, CallError> {
     if let Some(refusal) = tool.refusal() {
-        let reason = format!("`{}` is {}: {refusal}", tool.path(), tool.standing.name());
+        let reason = format!("`{}` is {}: {refusal}", tool.path(), tool.permission.name());
         return Err(CallError::new(Status::Denied, reason));
     }
     if let Err(error) = schema::validate(&tool.tool.schema, &input.arguments) {
         let reason = help::with_example(tool, &error);
         return Err(CallError::new(Status::Invalid, reason));
     }
-    if tool.standing.asks() {
+    if tool.permission.asks() {
         return Ok(Status::Asking);
     }
     Ok(Status::Running)

@@ -8,7 +8,7 @@ use super::record::{Call, CallError, Status, for_audit, set_status, target_of};
 use super::{Calls, log_status};
 use crate::connections::replaced_message;
 use crate::error::Error;
-use crate::standing::Listed;
+use crate::permission::Listed;
 
 impl Calls {
     /// Waits for the user's approval, and then stores the call as `running`.
@@ -63,10 +63,10 @@ impl Calls {
     async fn allow_always(&self, call: &Call, chat: &ChatId) -> Result<(), Error> {
         let pattern = format!("{}:{}", call.spec.caller.role.name(), call.spec.path);
         let Some(target) = target_of(call) else {
-            return self.permissions.allow(chat, &pattern).await;
+            return self.grants.allow(chat, &pattern).await;
         };
         self.connections
-            .allow(&self.permissions, target, chat, &pattern)
+            .allow(&self.grants, target, chat, &pattern)
             .await
     }
 

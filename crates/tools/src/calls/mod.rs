@@ -44,7 +44,7 @@ use self::record::{Record, for_audit};
 use crate::catalog::Catalog;
 use crate::connections::Connections;
 use crate::error::Error;
-use crate::permissions::Permissions;
+use crate::grants::Grants;
 use crate::tool::Caller;
 
 /// How long the audit log keeps a call.
@@ -56,7 +56,7 @@ pub struct Calls {
     conversations: Conversations,
     catalog: Arc<Catalog>,
     connections: Arc<Connections>,
-    permissions: Arc<Permissions>,
+    grants: Arc<Grants>,
     live: LiveCalls,
 }
 
@@ -66,14 +66,14 @@ impl Calls {
         conversations: Conversations,
         catalog: Arc<Catalog>,
         connections: Arc<Connections>,
-        permissions: Arc<Permissions>,
+        grants: Arc<Grants>,
     ) -> Self {
         Self {
             store,
             conversations,
             catalog,
             connections,
-            permissions,
+            grants,
             live: LiveCalls::new(),
         }
     }

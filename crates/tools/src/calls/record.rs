@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::connections::Target;
-use crate::standing::Listed;
+use crate::permission::Listed;
 use crate::tool::{Caller, Input, Output};
 
 /// The most bytes that the audit log keeps of arguments that nobody was asked to approve.

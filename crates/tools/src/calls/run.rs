@@ -12,8 +12,8 @@ use super::record::{
 };
 use super::{Calls, log_status};
 use crate::connections::replaced_message;
+use crate::permission::Listed;
 use crate::reply::{Reader, Reply};
-use crate::standing::Listed;
 use crate::tool::{Effect, Failure, Output};
 
 /// How long a caller has to come for a result before its agent is sent a message.

@@ -18,7 +18,7 @@ use self::options::{Options, STDIN};
 pub use self::shown::{Format, Printed, Shown};
 use crate::calls::Call;
 use crate::error::Error;
-use crate::standing::Listed;
+use crate::permission::Listed;
 use crate::tool::{ASYNC, Caller, Input, Output};
 use crate::{Tools, help, schema};
 

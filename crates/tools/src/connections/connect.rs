@@ -9,8 +9,8 @@ use super::sign_in::SignIn;
 use super::spec::Kind;
 use super::{Connections, Locked};
 use crate::error::Error;
+use crate::grants::Grants;
 use crate::mail;
-use crate::permissions::Permissions;
 use crate::reply::ConnectionError;
 
 impl Connections {
@@ -58,12 +58,12 @@ impl Connections {
     /// Stores the tokens of a sign-in, and connects with them.
     pub(crate) async fn finish_sign_in(
         &self,
-        permissions: &Permissions,
+        grants: &Grants,
         sign_in: &SignIn,
         issuer: Option<&str>,
         code: Result<&str, &str>,
     ) -> Result<api::Connection, Error> {
-        self.redeem_code(permissions, sign_in, issuer, code).await?;
+        self.redeem_code(grants, sign_in, issuer, code).await?;
         self.connect(
             &sign_in.owner,
             &sign_in.name,

@@ -37,8 +37,8 @@ pub(crate) use self::setup::Addition;
 use self::sign_in::SignIn;
 use self::spec::Spec;
 use crate::error::Error;
+use crate::grants::Grants;
 use crate::mcp::Session;
-use crate::permissions::Permissions;
 use crate::tool::ToolGroup;
 
 /// A connection's lock, which guards its session. It is held while the connection's record or
@@ -141,13 +141,13 @@ impl Connections {
     /// revocation.
     pub(crate) async fn allow(
         &self,
-        permissions: &Permissions,
+        grants: &Grants,
         target: Target<'_>,
         chat: &ChatId,
         pattern: &str,
     ) -> Result<(), Error> {
         let _locked = self.lock_target(target).await?;
-        permissions.allow(chat, pattern).await
+        grants.allow(chat, pattern).await
     }
 
     async fn find(&self, owner: &UserId, name: &str) -> Result<Option<Spec>, Error> {

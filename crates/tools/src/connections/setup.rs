@@ -9,7 +9,7 @@ use super::credentials::Credential;
 use super::spec::{Kind, Spec};
 use super::{Connections, Locked, offers};
 use crate::error::Error;
-use crate::permissions::Permissions;
+use crate::grants::Grants;
 use crate::{mail, oauth};
 
 const MAX_CONNECTIONS: usize = 50;
@@ -32,7 +32,7 @@ impl Connections {
     /// If a local server is replaced, this also returns a notice of where its files are kept.
     pub(crate) async fn add(
         &self,
-        permissions: &Permissions,
+        grants: &Grants,
         owner: &UserId,
         name: &str,
         addition: Addition,
@@ -57,7 +57,7 @@ impl Connections {
 
         let replaced = self.find(owner, name).await?;
         if replaced.is_some() || addition.replaces_builtin {
-            permissions.revoke(owner, name).await?;
+            grants.revoke(owner, name).await?;
         }
         locked.save().await?;
         tracing::info!(user = %owner, connection = name, "connection added");
@@ -74,12 +74,12 @@ impl Connections {
     /// Removes a connection. For a local server, returns a notice of where its files are kept.
     pub(crate) async fn remove(
         &self,
-        permissions: &Permissions,
+        grants: &Grants,
         owner: &UserId,
         name: &str,
     ) -> Result<Option<String>, Error> {
         let mut locked = self.lock(owner, name).await?;
-        permissions.revoke(owner, name).await?;
+        grants.revoke(owner, name).await?;
         let notice = locked.tear_down().await?;
         self.store.remove(Table::Connections, owner, name).await?;
         tracing::info!(user = %owner, connection = name, "connection removed");

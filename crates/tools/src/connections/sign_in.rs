@@ -9,8 +9,8 @@ use super::credentials::{Credential, TokenError};
 use super::spec::Kind;
 use super::{Connections, Locked};
 use crate::error::Error;
+use crate::grants::Grants;
 use crate::oauth;
-use crate::permissions::Permissions;
 
 const SIGN_IN_LIFETIME_MS: i64 = 15 * 60_000;
 
@@ -104,7 +104,7 @@ impl Connections {
     /// Exchanges a sign-in's code for tokens, and stores them.
     pub(super) async fn redeem_code(
         &self,
-        permissions: &Permissions,
+        grants: &Grants,
         sign_in: &SignIn,
         issuer: Option<&str>,
         code: Result<&str, &str>,
@@ -122,7 +122,7 @@ impl Connections {
         // An MCP server does not say whose account a token opens, so a further sign-in may be to
         // another one. A mail account is fixed by its address.
         if !locked.spec.is_mail() && locked.unseal(Credential::Key).await.is_some() {
-            permissions.revoke(&sign_in.owner, &sign_in.name).await?;
+            grants.revoke(&sign_in.owner, &sign_in.name).await?;
             locked.spec.account_changes += 1;
             locked.save().await?;
         }

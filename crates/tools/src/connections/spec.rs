@@ -95,7 +95,7 @@ impl Spec {
             self.tools.clone()
         };
         for tool in &mut tools {
-            tool.personal = true;
+            tool.uses_owner_accounts = true;
             tool.connection = Some(self.identity());
         }
         tools

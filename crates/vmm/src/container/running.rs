@@ -16,7 +16,7 @@ use crate::console::Output;
 use crate::disk_errors::DiskErrors;
 use crate::folder::{Folder, PID_FILE};
 use crate::launch::Launched;
-use crate::machine::{Afterwards, Control, Machine};
+use crate::machine::{AfterSave, Control, Machine};
 use crate::process::{Process, Usage};
 use crate::record::{ContainerRecord, Record};
 use crate::spec::Port;
@@ -100,7 +100,7 @@ impl Control for Running {
         self.container.cgroup.set_frozen(false).await
     }
 
-    async fn save(&self, _: &Launched, _: &Path, _: Afterwards) -> io::Result<()> {
+    async fn save(&self, _: &Launched, _: &Path, _: AfterSave) -> io::Result<()> {
         Err(io::Error::other("the `container` driver cannot save RAM"))
     }
 

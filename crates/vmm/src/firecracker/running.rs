@@ -23,7 +23,7 @@ use super::{API_SOCKET, VSOCK_SOCKET, api};
 use crate::console::RAM_FILE_IS_A_FOLDER;
 use crate::folder::{Folder, MAPPING, OUT};
 use crate::launch::Launched;
-use crate::machine::{Afterwards, Control};
+use crate::machine::{AfterSave, Control};
 use crate::ram::{self, BASE, Image, Mapping, PAGES, STATE};
 use crate::spec::{Port, SPARE_VSOCK_PORT, SaveRam};
 use crate::{Pipe, sparse};
@@ -109,12 +109,7 @@ impl Running {
     }
 
     /// Saves a paused machine in the cheapest way that works.
-    async fn snapshot(
-        &self,
-        vmm: &Launched,
-        into: &Path,
-        afterwards: Afterwards,
-    ) -> io::Result<()> {
+    async fn snapshot(&self, vmm: &Launched, into: &Path, afterwards: AfterSave) -> io::Result<()> {
         self.discard_output();
         let Some(ram) = accessible_ram(vmm) else {
             return self.save_whole_file(vmm, into).await;
@@ -127,7 +122,7 @@ impl Running {
         let base = vmm.folder.path(BASE);
         let into = into.to_owned();
         // A machine that goes on keeps its old base, and would replace it again at each fork.
-        if vmm.record.owns_base && afterwards == Afterwards::Stops {
+        if vmm.record.owns_base && afterwards == AfterSave::Stops {
             blocking(move || ram::save_with_own_base(&ram, &base, &into)).await
         } else {
             blocking(move || ram::save(&ram, Some(&base), &into)).await
@@ -243,7 +238,7 @@ impl Control for Running {
         self.call("PATCH", "/vm", json!({"state": "Resumed"})).await
     }
 
-    async fn save(&self, vmm: &Launched, into: &Path, afterwards: Afterwards) -> io::Result<()> {
+    async fn save(&self, vmm: &Launched, into: &Path, afterwards: AfterSave) -> io::Result<()> {
         self.pause().await?;
         let saved = self.snapshot(vmm, into, afterwards).await;
         if saved.is_err() {

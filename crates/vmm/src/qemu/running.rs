@@ -18,7 +18,7 @@ use super::sockets::{LINK, SPARE};
 use crate::Pipe;
 use crate::folder::OUT;
 use crate::launch::Launched;
-use crate::machine::{Afterwards, Control};
+use crate::machine::{AfterSave, Control};
 use crate::ram::{self, BASE, Image, Mapping, PAGES, STATE, STREAM};
 use crate::spec::{Port, SaveRam};
 
@@ -59,7 +59,7 @@ impl Control for Running {
         Ok(())
     }
 
-    async fn save(&self, vmm: &Launched, into: &Path, _: Afterwards) -> io::Result<()> {
+    async fn save(&self, vmm: &Launched, into: &Path, _: AfterSave) -> io::Result<()> {
         // QEMU goes on reading the link into guest RAM while it is paused, until it has seen the
         // link's end.
         self.monitor.poll("query-chardev", is_link_closed).await?;

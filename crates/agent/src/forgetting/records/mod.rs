@@ -8,7 +8,7 @@ mod chats;
 use dormouse_browser::Browsers;
 use dormouse_chat::AgentSpec;
 use dormouse_memory::{Eraser, Error as MemoryError, Found, MARK, Memory, Pass, Survey};
-use dormouse_store::{Specs, Table, Whose};
+use dormouse_store::{Principal, Specs, Table};
 use serde_json::Value;
 use tokio::task::block_in_place;
 
@@ -52,8 +52,8 @@ impl Records<'_> {
         self.memory.end_user.is_none()
     }
 
-    fn whose(self) -> Whose {
-        Whose {
+    fn principal(self) -> Principal {
+        Principal {
             owner: self.memory.owner.clone(),
             end_user: self.memory.end_user.clone(),
         }
@@ -149,7 +149,7 @@ impl Records<'_> {
             survey.add("guidance", site, found);
             should_store
         };
-        self.browsers.guidance.edit(&self.whose(), edit).await?;
+        self.browsers.guidance.edit(&self.principal(), edit).await?;
         Ok(survey)
     }
 
@@ -180,16 +180,16 @@ impl Records<'_> {
     /// The records themselves stay, so that a repeated request is still not carried out twice.
     async fn erase_in_responses(self) -> Result<Survey> {
         let store = &self.context.store;
-        let whose = self.whose();
+        let principal = self.principal();
         let mut total = Found::default();
-        for (id, mut record) in store.idempotency_records(&whose).await? {
+        for (id, mut record) in store.idempotency_records(&principal).await? {
             let Some(body) = record.pointer_mut("/response/body") else {
                 continue;
             };
             let found = self.eraser.erase_json(body);
             if self.should_store(&found) {
                 store
-                    .replace_idempotency_record(&whose, &id, &record)
+                    .replace_idempotency_record(&principal, &id, &record)
                     .await?;
             }
             total += found;

@@ -4,7 +4,7 @@ use dormouse_chat::{AcpHarness, AgentSpec, HOME};
 use dormouse_sandbox::Lease;
 use dormouse_templates::HarnessSpec;
 
-use super::caller::Caller;
+use super::caller::Requester;
 use super::error::AcpError;
 use super::{launch, session};
 use crate::error::Error;
@@ -15,7 +15,7 @@ struct Unattended {
     process: ProcessCursor,
 }
 
-impl Caller for Unattended {
+impl Requester for Unattended {
     fn process(&mut self) -> &mut ProcessCursor {
         &mut self.process
     }

@@ -3,7 +3,7 @@
 use crate::error::Error;
 use crate::turn::{ProcessCursor, Turn};
 
-pub trait Caller {
+pub trait Requester {
     /// The cursor of the harness's process.
     fn process(&mut self) -> &mut ProcessCursor;
 
@@ -16,7 +16,7 @@ pub trait Caller {
     async fn warn_user(&mut self, warning: String) -> Result<(), Error>;
 }
 
-impl Caller for Turn<'_> {
+impl Requester for Turn<'_> {
     fn process(&mut self) -> &mut ProcessCursor {
         self.cursor.process.get_or_insert_default()
     }

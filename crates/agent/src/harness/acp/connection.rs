@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::caller::Caller;
+use super::caller::Requester;
 use super::error::{AcpError, Fault};
 use super::rpc::{self, Message, printable};
 use crate::turn::ProcessCursor;
@@ -217,7 +217,7 @@ impl Connection {
     /// Makes a request outside any prompt. Updates that come meanwhile do not become events.
     pub async fn call(
         &mut self,
-        caller: &mut impl Caller,
+        caller: &mut impl Requester,
         method: &'static str,
         params: impl Serialize,
         timeout: Duration,
@@ -246,7 +246,7 @@ impl Connection {
     /// Returns `None` if `deadline` comes first.
     pub async fn next_message_until(
         &mut self,
-        caller: &mut impl Caller,
+        caller: &mut impl Requester,
         deadline: Instant,
     ) -> Result<Option<Message>, AcpError> {
         loop {

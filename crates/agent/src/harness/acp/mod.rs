@@ -33,7 +33,7 @@ use dormouse_sandbox::Lease;
 use dormouse_templates::HarnessSpec;
 
 pub use self::ahead::start_ahead;
-use self::caller::Caller;
+use self::caller::Requester;
 use self::error::{AcpError, Fault};
 use self::prompt::PromptOutcome;
 use crate::error::Error;

@@ -8,7 +8,7 @@ use dormouse_base::ApprovalId;
 use dormouse_chat::{Approve, Event, Outcome, Question, Topic};
 use serde_json::Value;
 
-use super::caller::Caller;
+use super::caller::Requester;
 use super::error::{AcpError, Fault};
 use super::incoming::PermissionRequest;
 use super::{rpc, translate};

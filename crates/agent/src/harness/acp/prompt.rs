@@ -17,7 +17,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::caller::Caller;
+use super::caller::Requester;
 use super::connection::{Connection, Line};
 use super::error::{AcpError, Fault, Refusal};
 use super::incoming::{Notification, PermissionRequest, PromptResponse};

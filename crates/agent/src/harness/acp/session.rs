@@ -19,7 +19,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::caller::Caller;
+use super::caller::Requester;
 use super::connection::Connection;
 use super::error::{AcpError, Fault};
 use super::incoming::{AgentCapabilities, InitializeResponse, ListSessionsResponse};
@@ -127,7 +127,7 @@ pub async fn start_over(
 
 /// Agrees on the protocol's version, and returns what the harness can do.
 pub async fn initialize(
-    caller: &mut impl Caller,
+    caller: &mut impl Requester,
     connection: &mut Connection,
     harness: &HarnessSpec,
 ) -> Result<AgentCapabilities, AcpError> {
@@ -151,7 +151,7 @@ pub async fn initialize(
 
 /// Makes a session that works in `folder`, and returns its id.
 pub async fn create(
-    caller: &mut impl Caller,
+    caller: &mut impl Requester,
     connection: &mut Connection,
     harness: &HarnessSpec,
     folder: &str,
@@ -182,7 +182,7 @@ pub async fn create(
 ///
 /// Harnesses forget their mode, so it is set in every session that is opened.
 pub async fn set_mode(
-    caller: &mut impl Caller,
+    caller: &mut impl Requester,
     connection: &mut Connection,
     harness: &HarnessSpec,
     approve: Approve,

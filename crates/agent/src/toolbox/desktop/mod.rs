@@ -29,7 +29,7 @@ impl Namespace for Desktop {
         desktop::NAME
     }
 
-    fn gives_way(&self) -> bool {
+    fn can_be_replaced(&self) -> bool {
         true
     }
 
@@ -39,7 +39,7 @@ impl Namespace for Desktop {
             None => Some("it needs a sandbox of the `desktop` template"),
         };
         let tools = all_tools().into_iter();
-        tools.map(|tool| tool.lacking(lacks)).collect()
+        tools.map(|tool| tool.unavailable_if(lacks)).collect()
     }
 
     async fn call(
@@ -71,34 +71,34 @@ impl Namespace for Desktop {
 
 fn all_tools() -> Vec<Tool> {
     let click = point_tool("click", "Click at a point.")
-        .may("button", "left|middle|right", "The default is left")
-        .may("double", "boolean", "Twice");
+        .optional("button", "left|middle|right", "The default is left")
+        .optional("double", "boolean", "Twice");
     let drag = point_tool("drag", "Drag from one point to another.")
-        .needs("to_x", "integer", "Where to let go")
-        .needs("to_y", "integer", "Where to let go");
+        .required("to_x", "integer", "Where to let go")
+        .required("to_y", "integer", "Where to let go");
     let focus = Tool::new("focus", Write, "Bring a window to the front.");
-    let focus = focus.needs("window", "integer", "Its number in `windows`");
+    let focus = focus.required("window", "integer", "Its number in `windows`");
     let launch = Tool::new(
         "launch",
         Write,
         "Start a program, such as `xfce4-terminal`, `firefox-esr URL` or `xdg-open FILE`.",
     )
-    .needs("command", "string", "For a shell");
+    .required("command", "string", "For a shell");
     let move_mouse = point_tool("move", "Move the mouse to a point.");
     let press = Tool::new("press", Write, "Press a key.");
-    let press = press.needs("key", "string", "Such as Enter, F5 or ctrl+c");
+    let press = press.required("key", "string", "Such as Enter, F5 or ctrl+c");
     let screenshot = Tool::new(
         "screenshot",
         Read,
         "Save a picture of the screen in your sandbox. Other actions take its pixels.",
     )
-    .may("attach", "boolean", "Put the file in the chat too");
+    .optional("attach", "boolean", "Put the file in the chat too");
     let scroll = point_tool("scroll", "Turn the wheel at a point.")
-        .may("direction", "down|up|left|right", "The default is down")
-        .may("notches", "integer", "3 unless you say, and 100 at most");
+        .optional("direction", "down|up|left|right", "The default is down")
+        .optional("notches", "integer", "3 unless you say, and 100 at most");
     let type_text = Tool::new("type", Write, "Type into the window that has the focus.")
-        .needs("text", "string", "Up to 4,000 letters")
-        .may("submit", "boolean", "Press Enter afterwards");
+        .required("text", "string", "Up to 4,000 letters")
+        .optional("submit", "boolean", "Press Enter afterwards");
     let windows = Tool::new("windows", Read, "List the windows, with their places.");
     vec![
         click, drag, focus, launch, move_mouse, press, screenshot, scroll, type_text, windows,
@@ -108,8 +108,8 @@ fn all_tools() -> Vec<Tool> {
 /// Describes an action at a point of the screen.
 fn point_tool(action: &str, description: &str) -> Tool {
     Tool::new(action, Write, description)
-        .needs("x", "integer", "Pixels from the left")
-        .needs("y", "integer", "Pixels from the top")
+        .required("x", "integer", "Pixels from the left")
+        .required("y", "integer", "Pixels from the top")
 }
 
 impl Desktop {

@@ -1,7 +1,7 @@
 //! The loop on the host, task agents, the `tools` command, and the servers that tools come from.
 
-mod bridge;
 mod builtin;
+mod command;
 pub mod llama;
 pub mod mail;
 mod servers;

@@ -23,7 +23,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::query::query_value;
-use crate::signed::InsideOrSigned;
+use crate::signed::OpenedByTokenOrSignature;
 
 pub fn routes() -> OpenApiRouter<Arc<Node>> {
     OpenApiRouter::new()
@@ -92,7 +92,7 @@ fn parse_transfer(sandbox: &Sandbox, uri: &Uri) -> Result<Transfer> {
     )
 )]
 async fn download(
-    InsideOrSigned(sandbox): InsideOrSigned,
+    OpenedByTokenOrSignature(sandbox): OpenedByTokenOrSignature,
     uri: Uri,
     headers: HeaderMap,
 ) -> Result<Response> {
@@ -114,7 +114,7 @@ async fn download(
     responses((status = 200, body = [WrittenFile]))
 )]
 async fn upload(
-    InsideOrSigned(sandbox): InsideOrSigned,
+    OpenedByTokenOrSignature(sandbox): OpenedByTokenOrSignature,
     uri: Uri,
     headers: HeaderMap,
     body: Body,

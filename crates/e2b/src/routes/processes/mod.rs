@@ -14,7 +14,7 @@ use dormouse_api::process::{
     self as api, Config, Control, Envelope, Input, Processes, Start, Streamed, StreamedInput,
 };
 use dormouse_api::sandbox::Map;
-use dormouse_http_common::auth::Inside;
+use dormouse_http_common::auth::OpenedByToken;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{Body, Enveloped};
 use dormouse_link::message::{Process, Selector, TerminalSize};
@@ -94,7 +94,7 @@ async fn lease_without_booting(sandbox: &Arc<Sandbox>) -> Result<Lease> {
     responses((status = 200, content_type = "application/connect+json", body = Streamed))
 )]
 async fn start_process(
-    Inside(sandbox): Inside,
+    OpenedByToken(sandbox): OpenedByToken,
     call: Call,
     Enveloped(request): Enveloped<Start>,
 ) -> Response {
@@ -113,7 +113,7 @@ async fn start_process(
     responses((status = 200, content_type = "application/connect+json", body = Streamed))
 )]
 async fn connect_process(
-    Inside(sandbox): Inside,
+    OpenedByToken(sandbox): OpenedByToken,
     call: Call,
     Enveloped(control): Enveloped<Control>,
 ) -> Response {
@@ -139,7 +139,7 @@ async fn attach(sandbox: &Arc<Sandbox>, call: Call, control: Control) -> Result<
     security(("sandbox" = [], "token" = [])),
     responses((status = 200, body = Processes))
 )]
-async fn list_processes(Inside(sandbox): Inside) -> Unary<Processes> {
+async fn list_processes(OpenedByToken(sandbox): OpenedByToken) -> Unary<Processes> {
     let processes = known_processes(&sandbox)
         .await?
         .into_iter()
@@ -185,7 +185,10 @@ fn describe_process(process: Process) -> api::Process {
     request_body = Control,
     responses((status = 200, description = "Done"))
 )]
-async fn send_input(Inside(sandbox): Inside, Body(control): Body<Control>) -> Unary<Value> {
+async fn send_input(
+    OpenedByToken(sandbox): OpenedByToken,
+    Body(control): Body<Control>,
+) -> Unary<Value> {
     let bytes = input_bytes(required(control.input, "input")?);
     let process = to_selector(control.process);
 
@@ -216,7 +219,7 @@ async fn write_input(
         description = "One empty message"
     ))
 )]
-async fn stream_input(Inside(sandbox): Inside, body: axum::body::Body) -> Response {
+async fn stream_input(OpenedByToken(sandbox): OpenedByToken, body: axum::body::Body) -> Response {
     if let Err(error) = forward_input(&sandbox, body).await {
         return failed_stream(error);
     }
@@ -269,7 +272,10 @@ async fn forward_input(sandbox: &Arc<Sandbox>, body: axum::body::Body) -> Result
     request_body = Control,
     responses((status = 200, description = "Done"))
 )]
-async fn close_stdin(Inside(sandbox): Inside, Body(control): Body<Control>) -> Unary<Value> {
+async fn close_stdin(
+    OpenedByToken(sandbox): OpenedByToken,
+    Body(control): Body<Control>,
+) -> Unary<Value> {
     let process = to_selector(control.process);
 
     let lease = lease_without_booting(&sandbox).await?;
@@ -286,7 +292,10 @@ async fn close_stdin(Inside(sandbox): Inside, Body(control): Body<Control>) -> U
     request_body = Control,
     responses((status = 200, description = "Done"))
 )]
-async fn send_signal(Inside(sandbox): Inside, Body(control): Body<Control>) -> Unary<Value> {
+async fn send_signal(
+    OpenedByToken(sandbox): OpenedByToken,
+    Body(control): Body<Control>,
+) -> Unary<Value> {
     let signal = parse_signal(&required(control.signal, "signal")?)?;
     let process = to_selector(control.process);
 
@@ -316,7 +325,10 @@ fn parse_signal(name: &str) -> Result<i32> {
     request_body = Control,
     responses((status = 200, description = "Done"))
 )]
-async fn update_process(Inside(sandbox): Inside, Body(control): Body<Control>) -> Unary<Value> {
+async fn update_process(
+    OpenedByToken(sandbox): OpenedByToken,
+    Body(control): Body<Control>,
+) -> Unary<Value> {
     let size = terminal_size(required(control.pty, "pty")?);
     let process = to_selector(control.process);
 
@@ -335,7 +347,10 @@ async fn update_process(Inside(sandbox): Inside, Body(control): Body<Control>) -
     request_body = Control,
     responses((status = 200, description = "Done"))
 )]
-async fn acknowledge(Inside(sandbox): Inside, Body(control): Body<Control>) -> Unary<Value> {
+async fn acknowledge(
+    OpenedByToken(sandbox): OpenedByToken,
+    Body(control): Body<Control>,
+) -> Unary<Value> {
     let offset = required(control.dormouse.offset, "dormouse.offset")?;
     let process = to_selector(control.process);
 
@@ -355,6 +370,6 @@ async fn acknowledge(Inside(sandbox): Inside, Body(control): Body<Control>) -> U
     security(("sandbox" = [], "token" = [])),
     responses((status = 200, description = "The variables, by name"))
 )]
-async fn get_variables(Inside(sandbox): Inside) -> Result<Json<Map>> {
+async fn get_variables(OpenedByToken(sandbox): OpenedByToken) -> Result<Json<Map>> {
     Ok(Json(sandbox.environment().await?))
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use dormouse_gateway::{Outlet, audit};
 use dormouse_link::message::Identity;
-use dormouse_vmm::{Afterwards, Image, SaveRam};
+use dormouse_vmm::{AfterSave, Image, SaveRam};
 use fs_err as fs;
 
 use super::{SPEC_FILE, Shape};
@@ -214,7 +214,7 @@ impl Shared {
     async fn save_ram_into(&self, vm: &mut Vm, folder: &Path) -> Result<(), Error> {
         let _room = self.capacity.reserve_disk(vm.machine.save_size())?;
         let unsealed = vm
-            .save(&folder.join(UNPUBLISHED_RAM), Afterwards::Stops)
+            .save(&folder.join(UNPUBLISHED_RAM), AfterSave::Stops)
             .await?;
         let folder = folder.to_owned();
         host_io(move || {
