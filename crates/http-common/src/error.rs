@@ -129,6 +129,8 @@ impl From<dormouse_node::Error> for Error {
             E::Invalid(message) => Self::new(StatusCode::BAD_REQUEST, message),
             E::Missing(message) => Self::new(StatusCode::NOT_FOUND, message),
             E::Conflict(message) => Self::new(StatusCode::CONFLICT, message),
+            E::Unavailable(message) => Self::new(StatusCode::SERVICE_UNAVAILABLE, message),
+            E::Incomplete(message) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, message),
             E::Other(error) => Self::caused(StatusCode::INTERNAL_SERVER_ERROR, error),
             E::Agent(error) => error.into(),
             E::Browser(error) => error.into(),

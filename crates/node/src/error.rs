@@ -13,6 +13,12 @@ pub enum Error {
     /// The operation cannot be done in the present state.
     #[error("{0}")]
     Conflict(String),
+    /// Something that the operation needs does not answer, so nothing was done.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The operation took effect, but a part of it failed.
+    #[error("{0}")]
+    Incomplete(String),
     /// The host failed, through no fault of the caller.
     #[error(transparent)]
     Other(#[from] anyhow::Error),

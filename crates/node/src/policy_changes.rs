@@ -20,6 +20,22 @@ pub async fn replace(sandbox: &Sandbox, policy: Policy) -> Result<Policy> {
     Ok(saved)
 }
 
+/// Replaces a sandbox's allowed hosts, denied hosts, exceptions and header rules with those of
+/// `given`. The rest of its policy stays.
+pub async fn replace_hosts_and_headers(sandbox: &Sandbox, given: Policy) -> Result<()> {
+    let mut draft = sandbox.draft_policy().await;
+    draft.policy = Policy {
+        allow: given.allow,
+        deny: given.deny,
+        exceptions: given.exceptions,
+        headers: given.headers,
+        ..sandbox.policy()
+    };
+    draft.save().await?;
+    tracing::info!(sandbox = %sandbox.id, "policy's hosts and header rules replaced");
+    Ok(())
+}
+
 /// Removes and adds rules, and returns the policy as saved. The sandbox's open requests for hosts
 /// that it now allows are closed.
 pub async fn apply(node: &Node, sandbox: &Sandbox, change: &PolicyChange) -> Result<Policy> {

@@ -12,8 +12,9 @@ use dormouse_api::sandbox::{Connect, NewSandbox, Pause, Retention, Sandbox, Time
 use dormouse_http_common::auth::{Authenticated, OwnSandbox};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
-use dormouse_node::{Node, creating};
-use dormouse_sandbox::{AtEnd, Lifetime, Sizes, State as SandboxState};
+use dormouse_node::Node;
+use dormouse_node::pausing::{self, PauseOptions, ResumeOptions};
+use dormouse_sandbox::{AtEnd, Lifetime, Sizes};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -59,7 +60,7 @@ async fn connect_sandbox(
     };
     quirks.check_unknown_keys(&connect.others)?;
 
-    resume(&sandbox, &connect).await?;
+    pausing::resume(&sandbox, resume_options(&connect)?).await?;
     let described = describe_with_tokens(&node, &credential, &sandbox);
     Ok((status, Json(described)))
 }
@@ -82,24 +83,16 @@ async fn connect_sandbox_v1(
     connect_sandbox(sandbox, credential, node, quirks, connect).await
 }
 
-async fn resume(sandbox: &dormouse_sandbox::Sandbox, request: &Connect) -> Result<()> {
-    let min_timeout_ms = timeout_ms(request.timeout)?;
-    let sizes = Sizes {
-        cpus: request.cpu_count,
-        ram_mib: request.ram_mib,
-        ..Sizes::default()
-    };
-    creating::check_same_size(&sandbox.spec, &sizes)?;
-
-    let is_paused_with_ram =
-        !sandbox.is_running() && sandbox.status().state == SandboxState::Asleep;
-    let discard_ram = request.memory == Some(false);
-    if is_paused_with_ram && discard_ram {
-        let force = false;
-        sandbox.sleep(force, discard_ram).await?;
-    }
-    sandbox.resume(min_timeout_ms).await?;
-    Ok(())
+fn resume_options(request: &Connect) -> Result<ResumeOptions> {
+    Ok(ResumeOptions {
+        min_timeout_ms: timeout_ms(request.timeout)?,
+        sizes: Sizes {
+            cpus: request.cpu_count,
+            ram_mib: request.ram_mib,
+            ..Sizes::default()
+        },
+        discard_ram: request.memory == Some(false),
+    })
 }
 
 /// Saves a sandbox's RAM and stops its VM.
@@ -128,54 +121,17 @@ async fn pause_sandbox(
 ) -> Result<StatusCode> {
     let request = request.unwrap_or_default();
     quirks.check_unknown_keys(&request.others)?;
-    pause(&node, &sandbox, &request, quirks).await?;
-    Ok(StatusCode::NO_CONTENT)
-}
 
-async fn pause(
-    node: &Node,
-    sandbox: &Arc<dormouse_sandbox::Sandbox>,
-    request: &Pause,
-    quirks: Quirks,
-) -> Result<()> {
-    let keep_ram = request.memory != Some(false);
-    let has_timeout = sandbox.lifetime().is_some();
-
-    if request.require_healthy_guest == Some(true) && sandbox.is_silent().await {
-        return Err(Error::new(
-            StatusCode::SERVICE_UNAVAILABLE,
-            "the guest does not answer, so the sandbox is left running",
-        ));
-    }
-    if quirks.pause_must_keep_ram && keep_ram {
-        node.sandboxes.check_keeps_ram()?;
-    }
-
-    // This pauses only a sandbox that has a timeout and is running. Any other is put to sleep.
-    let has_paused = sandbox.pause(keep_ram).await?;
-    if !has_paused {
-        let has_nothing_to_stop = match sandbox.status().state {
-            SandboxState::Cold | SandboxState::Failed => true,
-            SandboxState::Asleep => keep_ram,
-            SandboxState::Starting | SandboxState::Awake => false,
-        };
+    let options = PauseOptions {
+        keep_ram: request.memory != Some(false),
+        force: request.dormouse.force,
+        require_healthy_guest: request.require_healthy_guest == Some(true),
+        require_ram_support: quirks.pause_must_keep_ram,
         // E2B's clients expect a second pause to do nothing, so it must not discard the RAM.
-        if has_nothing_to_stop || (quirks.second_pause_does_nothing && has_timeout) {
-            return Err(Error::new(
-                StatusCode::CONFLICT,
-                "the sandbox is not running",
-            ));
-        }
-        sandbox.sleep(request.dormouse.force, !keep_ram).await?;
-    }
-
-    if let Some(failure) = sandbox.status().failure {
-        return Err(Error::new(
-            StatusCode::INTERNAL_SERVER_ERROR,
-            format!("the sandbox has stopped, but {failure}"),
-        ));
-    }
-    Ok(())
+        refuse_second_pause: quirks.second_pause_does_nothing,
+    };
+    pausing::pause(&node, &sandbox, options).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Moves a sandbox's timeout earlier or later.

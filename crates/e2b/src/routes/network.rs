@@ -12,7 +12,7 @@ use dormouse_base::UserId;
 use dormouse_http_common::auth::OwnSandbox;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
-use dormouse_node::{Node, policies};
+use dormouse_node::{Node, policies, policy_changes};
 use dormouse_sandbox::{HeaderRule, HostPattern, Policy, Sandbox};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -40,16 +40,7 @@ async fn set_network(
     Body(settings): Body<NetworkUpdate>,
 ) -> Result<StatusCode> {
     let given = parse_policy(&node, &sandbox.owner, &settings, quirks).await?;
-
-    let mut draft = sandbox.draft_policy().await;
-    draft.policy = Policy {
-        allow: given.allow,
-        deny: given.deny,
-        exceptions: given.exceptions,
-        headers: given.headers,
-        ..sandbox.policy()
-    };
-    draft.save().await?;
+    policy_changes::replace_hosts_and_headers(&sandbox, given).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -8,13 +8,12 @@ use axum::http::StatusCode;
 use dormouse_api::ErrorBody;
 use dormouse_api::snapshot::{Fork, ForkExtras, Forked, NewSnapshot, Snapshot, SnapshotExtras};
 use dormouse_api::units::timestamp;
-use dormouse_base::UserId;
 use dormouse_http_common::auth::{Acting, Authenticated, OwnSandbox};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
 use dormouse_http_common::paging::{Page, Paging, by_time};
-use dormouse_node::Node;
 use dormouse_node::credentials::Credential;
+use dormouse_node::{Node, template_names};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
@@ -113,7 +112,7 @@ async fn take_snapshot(
 ) -> Result<(StatusCode, Json<Snapshot>)> {
     quirks.check_unknown_keys(&new.others)?;
     if let Some(name) = &new.name {
-        refuse_template_name(&node, &sandbox.owner, name).await?;
+        template_names::check_snapshot_name(&node, &sandbox.owner, name).await?;
     }
 
     let keep_ram = new.memory.unwrap_or(true);
@@ -126,17 +125,6 @@ async fn take_snapshot(
         name => sandboxes.snapshot(&sandbox, name, keep_ram).await?,
     };
     Ok((StatusCode::CREATED, Json(describe(snapshot, quirks))))
-}
-
-/// A `templateID` is looked up among snapshots first, so a snapshot would hide such a template.
-async fn refuse_template_name(node: &Node, owner: &UserId, name: &str) -> Result<()> {
-    if node.library.check_template(owner, name).await.is_ok() {
-        return Err(Error::new(
-            StatusCode::CONFLICT,
-            format!("`{name}` is the name of a template"),
-        ));
-    }
-    Ok(())
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -16,8 +16,9 @@ use dormouse_http_common::extract::Body;
 use dormouse_http_common::paging::{Page, Paging};
 use dormouse_node::Node;
 use dormouse_node::sandbox_view::ENVD_VERSION;
+use dormouse_node::template_names::{self, Names};
 use dormouse_sandbox::{Sandbox, Sizes};
-use dormouse_templates::{BUILT_IN, DEFAULT_TAG, Version};
+use dormouse_templates::{DEFAULT_TAG, Version};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -196,20 +197,12 @@ async fn delete_template(
     quirks: Quirks,
 ) -> Result<StatusCode> {
     quirks.check_template_name(&name)?;
-    delete_snapshot_or_template(&node, &user.id, &name).await?;
+    let names = Names {
+        snapshot: snapshot_name(&name),
+        template: &name,
+    };
+    template_names::delete(&node, &user.id, names).await?;
     Ok(StatusCode::NO_CONTENT)
-}
-
-async fn delete_snapshot_or_template(node: &Node, owner: &UserId, name: &str) -> Result<()> {
-    let sandboxes = &node.sandboxes;
-    match sandboxes.find_snapshot(owner, snapshot_name(name)).await? {
-        Some(snapshot) => sandboxes.delete_snapshot(&snapshot).await?,
-        None => {
-            node.builds.remove(owner, name).await?;
-            sandboxes.sweep().await;
-        }
-    }
-    Ok(())
 }
 
 /// Returns the template that a name or an alias stands for.
@@ -224,29 +217,8 @@ async fn get_alias(
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
 ) -> Result<Json<Aliased>> {
-    Ok(Json(resolve_alias(&node, &user.id, &name).await?))
-}
-
-/// Looks for `name` among built templates, then built-in ones, and then snapshots.
-async fn resolve_alias(node: &Node, user: &UserId, name: &str) -> Result<Aliased> {
-    let template = node.library.real_name(user, name).await?;
-    let has_tag = name.contains(':');
-    if has_tag {
-        node.library.check_template(user, name).await?;
-    }
-
-    let versions = node.library.versions(user).await?;
-    let built = versions.iter().find(|version| version.name == template);
-    let public = if let Some(version) = built {
-        node.library.is_operator(&version.owner)
-    } else if BUILT_IN.contains(&template.as_str()) {
-        true
-    } else if node.sandboxes.find_snapshot(user, name).await?.is_some() {
-        false
-    } else {
-        return Err(no_such_template(name));
-    };
-    Ok(Aliased { template, public })
+    let aliased = template_names::resolve(&node, &user.id, &name).await?;
+    Ok(Json(aliased))
 }
 
 /// Makes `{name}` another name for a template.

@@ -14,6 +14,7 @@
 //! guest answers has either an origin of its own or none.
 
 mod access;
+mod creating;
 mod headers;
 mod jar;
 mod links;
@@ -22,7 +23,7 @@ mod origins;
 mod proxy;
 mod routing;
 
-pub(crate) use self::access::TOKEN_PARAMETER;
+pub(crate) use self::creating::{PreviewOptions, create};
 pub use self::links::Links;
 pub use self::listeners::Listeners;
 pub(crate) use self::origins::Origins;

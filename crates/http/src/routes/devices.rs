@@ -170,14 +170,7 @@ async fn subscribe(
         p256dh: given.keys.p256dh,
         auth: given.keys.auth,
     };
-    // Building a message checks the endpoint and the keys. The message is not sent.
-    app.push
-        .sender
-        .request(&subscription, "check", b"")
-        .map_err(Error::invalid)?;
-
-    let stored = dormouse_base::canonical_json(&subscription);
-    app.store.set_device_push(&device.id, Some(&stored)).await?;
+    push::subscribe(app.node(), &device.id, &subscription).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -189,7 +182,7 @@ async fn subscribe(
     responses((status = 204, description = "The subscription is removed")),
 )]
 async fn unsubscribe(ThisDevice(device): ThisDevice, State(app): State<App>) -> Result<StatusCode> {
-    app.store.set_device_push(&device.id, None).await?;
+    push::unsubscribe(app.node(), &device.id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

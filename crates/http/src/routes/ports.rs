@@ -17,14 +17,14 @@ use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{Body, header};
 use dormouse_http_common::paging::{Page, Paging, by_time};
 use dormouse_link::Stream;
-use dormouse_sandbox::{Sandbox, Visit};
+use dormouse_sandbox::Visit;
 use dormouse_store::PreviewLinkRow;
 use hyper_util::rt::TokioIo;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::https::Secure;
-use crate::previews::{Origins, TOKEN_PARAMETER};
+use crate::previews::{self, Origins, PreviewOptions};
 use crate::state::App;
 
 const DEFAULT_LINK_SECONDS: u64 = 24 * 3600;
@@ -56,54 +56,21 @@ async fn create_preview(
     headers: HeaderMap,
     Body(new): Body<NewPreview>,
 ) -> Result<Json<Preview>> {
-    let port = check_port(new.port)?;
-    let lifetime = link_lifetime(new.seconds)?;
-    let origins = Origins {
-        preview_domain: app.preview_domain(),
-        https: app.https().map(Arc::as_ref),
-        server: server_name(&headers)?,
-        is_secure: secure.is_some(),
+    let options = PreviewOptions {
+        port: check_port(new.port)?,
+        own_port: new.own_port,
+        lifetime: link_lifetime(new.seconds)?,
+        origins: Origins {
+            preview_domain: app.preview_domain(),
+            https: app.https().map(Arc::as_ref),
+            server: server_name(&headers)?,
+            is_secure: secure.is_some(),
+        },
     };
-    let origin = open_origin(&app, &origins, &sandbox, &new).await?;
-
-    if sandbox.spec.public {
-        return Ok(Json(Preview {
-            id: None,
-            url: format!("{origin}/"),
-            token: None,
-            expires_at: None,
-        }));
-    }
+    let listeners = app.previews();
     let links = app.preview_links();
-    let (link, token) = links.create(&issuer, &sandbox, port, lifetime).await?;
-    Ok(Json(Preview {
-        id: Some(link.id),
-        url: format!("{origin}/?{TOKEN_PARAMETER}={token}"),
-        token: Some(token),
-        expires_at: Some(timestamp(link.expires_at)),
-    }))
-}
-
-/// Returns the origin of a new preview. That is a host name if one would work, unless the caller
-/// asks for a port. Otherwise a port is opened on the host.
-async fn open_origin(
-    app: &App,
-    origins: &Origins<'_>,
-    sandbox: &Arc<Sandbox>,
-    new: &NewPreview,
-) -> Result<String> {
-    let insists_on_port = new.own_port == Some(true);
-    let insists_on_name = new.own_port == Some(false);
-
-    if !insists_on_port && let Some(origin) = origins.by_name(&sandbox.id, new.port) {
-        return Ok(origin);
-    }
-    if insists_on_name {
-        let message = "this server has no `server.preview_domain` to name previews by";
-        return Err(Error::invalid(message));
-    }
-    let host_port = app.previews().open(sandbox, new.port).await?;
-    Ok(origins.by_host_port(host_port))
+    let preview = previews::create(listeners, links, &issuer, &sandbox, &options).await?;
+    Ok(Json(preview))
 }
 
 /// Lists the sandbox's preview links that still work, oldest first.

@@ -3,6 +3,7 @@
 //! This module knows nothing of pairing or of cookies.
 
 mod notify;
+mod subscriptions;
 pub mod web_push;
 
 use std::collections::HashMap;
@@ -14,6 +15,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 pub use self::notify::{send_notice, send_notifications, send_test};
+pub use self::subscriptions::{subscribe, unsubscribe};
 use self::web_push::Sender;
 
 /// How long a device counts as visible after it has said so. The app says so every 10 s, and a
