@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dormouse_sandbox::{Sandbox, Sizes, State};
+use dormouse_sandbox::{Sandbox, Sizes, SleepOptions, State};
 
 use crate::{Error, Node, Result, creating};
 
@@ -53,7 +53,11 @@ pub async fn pause(node: &Node, sandbox: &Arc<Sandbox>, options: PauseOptions) -
         if has_nothing_to_stop || (options.refuse_second_pause && has_timeout) {
             return Err(Error::Conflict("the sandbox is not running".into()));
         }
-        sandbox.sleep(options.force, !keep_ram).await?;
+        let sleep = SleepOptions {
+            force: options.force,
+            cold: !keep_ram,
+        };
+        sandbox.sleep(sleep).await?;
     }
 
     if let Some(failure) = sandbox.status().failure {
@@ -69,7 +73,11 @@ pub async fn resume(sandbox: &Sandbox, options: ResumeOptions) -> Result<()> {
 
     let is_paused_with_ram = !sandbox.is_running() && sandbox.status().state == State::Asleep;
     if is_paused_with_ram && options.discard_ram {
-        sandbox.sleep(false, true).await?;
+        let sleep = SleepOptions {
+            force: false,
+            cold: true,
+        };
+        sandbox.sleep(sleep).await?;
     }
     sandbox.resume(options.min_timeout_ms).await?;
     Ok(())

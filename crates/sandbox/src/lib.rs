@@ -49,7 +49,7 @@ pub use registry::{ClosedGate, Disks, Forked, Order, Sandboxes, Used};
 pub use sandbox::{
     Claim, Draft, GuestConnection, GuestListener, Hold, Hooks, HostService, KEPT_DISK_LABEL, Lease,
     MEMORY_HOST, MemorySync, MemorySyncError, Observer, Room, SMALL_WRITE, STORAGE_HOST, Sample,
-    Sandbox, Visit,
+    Sandbox, SleepOptions, Visit,
 };
 pub use scratch::ScratchFolder;
 pub use settings::{Meter, Quota, Settings, Stored};

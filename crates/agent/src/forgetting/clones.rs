@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use dormouse_memory::{Found, Memory, Survey};
-use dormouse_sandbox::{Lease, MemorySyncError, Sandbox, State};
+use dormouse_sandbox::{Lease, MemorySyncError, Sandbox, SleepOptions, State};
 use futures_util::future::join_all;
 
 use crate::context::Context;
@@ -136,10 +136,12 @@ impl Holder {
         if matches!(self.original_state, State::Awake | State::Starting) {
             return;
         }
-        let force = false;
-        let cold = self.original_state != State::Asleep;
+        let options = SleepOptions {
+            force: false,
+            cold: self.original_state != State::Asleep,
+        };
         // This is refused if someone has begun to use the sandbox meanwhile, and it stays awake.
-        let _ = self.sandbox.sleep(force, cold).await;
+        let _ = self.sandbox.sleep(options).await;
     }
 
     fn add_to(&self, survey: &mut Survey) {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use dormouse_base::now;
 use tokio::time::{sleep, timeout};
 
-use super::Sandbox;
+use super::{Sandbox, SleepOptions};
 use crate::error::Error;
 use crate::spec::{AtEnd, Lifetime, Spec};
 
@@ -95,9 +95,11 @@ impl Sandbox {
         };
         self.store_lifetime(paused).await?;
 
-        let force = true;
-        let cold = !keep_ram;
-        if let Err(error) = self.sleep(force, cold).await {
+        let options = SleepOptions {
+            force: true,
+            cold: !keep_ram,
+        };
+        if let Err(error) = self.sleep(options).await {
             self.store_lifetime(before).await?;
             return Err(error);
         }

@@ -55,6 +55,16 @@ use crate::{disk_usage, environment, identity};
 
 const INBOX_SIZE: usize = 64;
 
+/// How [`Sandbox::sleep`] stops a sandbox.
+#[derive(Debug, Clone, Copy)]
+pub struct SleepOptions {
+    /// Whether work in progress is cut short. Otherwise the sleep waits a little for that work,
+    /// and is refused if some remains.
+    pub force: bool,
+    /// Whether the sandbox discards its RAM and keeps only its disk.
+    pub cold: bool,
+}
+
 /// A request on its way to a sandbox's task.
 pub(crate) struct Message {
     pub request: Request,
@@ -316,10 +326,9 @@ impl Sandbox {
         Some(Lease::new(self.clone(), guest))
     }
 
-    /// Puts the sandbox to sleep, and ends its holds. With `cold` it keeps only its disk.
-    ///
-    /// Without `force`, this waits a little for work in progress, and refuses if some remains.
-    pub async fn sleep(&self, force: bool, cold: bool) -> Result<(), Error> {
+    /// Puts the sandbox to sleep, and ends its holds.
+    pub async fn sleep(&self, options: SleepOptions) -> Result<(), Error> {
+        let SleepOptions { force, cold } = options;
         self.request(Request::Sleep { force, cold }).await?;
         Ok(())
     }

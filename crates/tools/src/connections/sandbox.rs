@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use dormouse_api::tools::NewConnection;
 use dormouse_base::{SandboxId, UserId, tail};
-use dormouse_sandbox::{Policy, Rule, Sandbox, Sizes};
+use dormouse_sandbox::{Policy, Rule, Sandbox, Sizes, SleepOptions};
 use dormouse_secrets::Secrets;
 use dormouse_templates::BASE;
 
@@ -78,7 +78,11 @@ impl Connections {
 
     async fn snapshot_disk(&self, sandbox: &Arc<Sandbox>, name: &str) -> Result<(), Error> {
         // A forced cold sleep ends the server, so that it writes nothing after the copy.
-        sandbox.sleep(true, true).await?;
+        let options = SleepOptions {
+            force: true,
+            cold: true,
+        };
+        sandbox.sleep(options).await?;
         self.sandboxes
             .snapshot(sandbox, Some(name.to_owned()), false)
             .await?;
