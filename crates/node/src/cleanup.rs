@@ -3,11 +3,12 @@
 //! Invariant: apart from the records of old tool calls and requests, all that is removed can be
 //! made again. No user's sandbox or snapshot is ever taken.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_api::host::Cleaned;
-use dormouse_base::error_chain;
+use dormouse_base::{blocking, error_chain};
 use dormouse_image::Cache;
 
 use crate::{Node, Result};
@@ -26,8 +27,8 @@ pub async fn clean(node: &Node, unused_for: Duration) -> Result<Cleaned> {
 
     let cache = Cache::new(&node.home.cache);
     let builds = node.builds.clone();
-    let sweep_caches = move || cache.sweep(unused_for) + builds.sweep(unused_for);
-    let swept = tokio::task::spawn_blocking(sweep_caches).await;
+    let sweep_caches = move || io::Result::Ok(cache.sweep(unused_for) + builds.sweep(unused_for));
+    let swept = blocking(sweep_caches).await;
 
     Ok(Cleaned {
         template_snapshots,

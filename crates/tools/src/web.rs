@@ -3,11 +3,12 @@
 //! A page is fetched through the outlet of the caller's sandbox, so that sandbox's policy and audit
 //! log apply to it and to every redirect.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use dormouse_base::{CallId, clip};
+use dormouse_base::{CallId, blocking, clip};
 use dormouse_gateway::{Gateway, Outlet, RedirectError, RequestError, follow_redirects};
 use dormouse_sandbox::Sandboxes;
 use encoding_rs::{Encoding, UTF_8};
@@ -126,7 +127,7 @@ impl Web {
 
         let is_raw = input.flag("raw");
         let render = move || if is_raw { page.text() } else { page.markdown() };
-        let text = tokio::task::spawn_blocking(render).await?;
+        let text = blocking(move || io::Result::Ok(render())).await?;
         if !status.is_success() {
             let excerpt = clip(text.trim(), 1000);
             return Err(format!("{url} answered {status}: {excerpt}").into());

@@ -193,7 +193,8 @@ impl Vault {
         csv: Vec<u8>,
         replace: bool,
     ) -> Result<ImportedLogins> {
-        let joined = tokio::task::spawn_blocking(move || import::read(&csv)).await;
+        let read = move || std::io::Result::Ok(import::read(&csv));
+        let joined = dormouse_base::blocking(read).await;
         let export = joined
             .map_err(nothing_imported)?
             .map_err(nothing_imported)?;
