@@ -1,8 +1,10 @@
 //! The rules for names that users choose.
 
+use crate::text::quoted;
+
 /// A name that breaks a rule.
 #[derive(Debug, thiserror::Error)]
-#[error("`{shown}` cannot be a name; use up to {rule}")]
+#[error("{shown} cannot be a name; use up to {rule}")]
 pub struct InvalidName {
     shown: String,
     rule: &'static str,
@@ -10,7 +12,7 @@ pub struct InvalidName {
 
 impl InvalidName {
     fn new(name: &str, rule: &'static str) -> Self {
-        let shown = name.chars().take(80).flat_map(char::escape_debug).collect();
+        let shown = quoted(name);
         Self { shown, rule }
     }
 }

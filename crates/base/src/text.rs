@@ -1,7 +1,9 @@
-//! Decodes and shortens text.
+//! Decodes, shortens and quotes text.
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+
+const MAX_QUOTED_CHARS: usize = 80;
 
 /// The text of a file that a person has saved.
 #[derive(Debug)]
@@ -55,6 +57,14 @@ pub fn clip(text: &str, limit: usize) -> String {
 pub fn tail(text: &str, limit: usize) -> &str {
     let start = text.len().saturating_sub(limit);
     &text[text.ceil_char_boundary(start)..]
+}
+
+/// Puts a user's or a guest's text in backticks for a message, shortened and with control
+/// characters escaped.
+pub fn quoted(text: &str) -> String {
+    let start = text.chars().take(MAX_QUOTED_CHARS);
+    let escaped: String = start.flat_map(char::escape_debug).collect();
+    format!("`{escaped}`")
 }
 
 /// The last part of a path that came from elsewhere, made safe to use as a file's name.
@@ -135,6 +145,16 @@ mod tests {
         ];
         let names = paths.map(safe_file_name);
         assert_eq!(names, ["id", "été 1.jpg", "file", "ab", "file"]);
+    }
+
+    #[test]
+    fn quoting_escapes_control_characters() {
+        assert_eq!(quoted("a\nb"), r"`a\nb`");
+    }
+
+    #[test]
+    fn quoting_shortens_a_long_text() {
+        assert_eq!(quoted(&"é".repeat(81)), format!("`{}`", "é".repeat(80)));
     }
 
     #[test]

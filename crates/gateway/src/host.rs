@@ -4,8 +4,10 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
+use dormouse_base::text::quoted;
+
 use crate::Error;
-use crate::text::{quoted, stored_as_text};
+use crate::text::stored_as_text;
 
 const MAX_NAME_LENGTH: usize = 253;
 const MAX_LABEL_LENGTH: usize = 63;

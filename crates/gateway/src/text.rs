@@ -1,13 +1,4 @@
-//! Helpers for values that are shown or stored as text.
-
-const MAX_QUOTED_CHARS: usize = 80;
-
-/// Shortens, escapes and quotes a user's or a guest's text for use in a message.
-pub fn quoted(text: &str) -> String {
-    let start = text.chars().take(MAX_QUOTED_CHARS);
-    let escaped: String = start.flat_map(char::escape_debug).collect();
-    format!("`{escaped}`")
-}
+//! Serialises values that are stored as text.
 
 /// Implements `Serialize` and `Deserialize` by way of `Display` and `FromStr`.
 macro_rules! stored_as_text {

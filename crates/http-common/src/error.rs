@@ -6,11 +6,10 @@ use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
 use dormouse_api::ErrorBody;
 use dormouse_api::process::ConnectError;
+use dormouse_base::text::quoted;
 use dormouse_link::message::FailureKind;
 
 const RETRY_SECONDS: &str = "5";
-/// The most characters of a caller's text that an error repeats.
-const MAX_QUOTED: usize = 80;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -43,7 +42,7 @@ impl Error {
 
     /// The error for an option or a feature of E2B's that dormouse does not have.
     pub fn unsupported(option: &str) -> Self {
-        let option = quote(option);
+        let option = quoted(option);
         Self::invalid(format!(
             "dormouse does not support {option}; its docs/builder/e2b.md lists what it does"
         ))
@@ -97,14 +96,6 @@ impl IntoResponse for Error {
         };
         (self.status, retry_after, Json(body)).into_response()
     }
-}
-
-/// Puts a caller's text in backticks for an error's message, shortened and with control characters
-/// escaped.
-pub(crate) fn quote(text: &str) -> String {
-    let start = text.chars().take(MAX_QUOTED);
-    let escaped: String = start.flat_map(char::escape_debug).collect();
-    format!("`{escaped}`")
 }
 
 /// An error on a Connect route, whose clients want a named code.

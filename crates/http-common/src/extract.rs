@@ -7,11 +7,12 @@ use axum::body::{Bytes, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode};
 use dormouse_api::process::Envelope;
+use dormouse_base::text::quoted;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_ignored::Path;
 
-use crate::error::{Error, Result, quote};
+use crate::error::{Error, Result};
 
 const MAX_BODY: usize = 2 << 20;
 const MAX_NAMES_SHOWN: usize = 10;
@@ -83,7 +84,7 @@ fn place_of(path: &Path) -> String {
 /// The error for names that a route does not know. `kind` says what they are, such as "field".
 pub fn unknown_names(kind: &str, names: &[String]) -> Error {
     let shown = names.iter().take(MAX_NAMES_SHOWN);
-    let quoted: Vec<String> = shown.map(|name| quote(name)).collect();
+    let quoted: Vec<String> = shown.map(|name| quoted(name)).collect();
     let plural = if quoted.len() > 1 { "s" } else { "" };
     let quoted = quoted.join(", ");
     Error::invalid(format!(

@@ -2,9 +2,9 @@
 
 use std::str::FromStr;
 
+use dormouse_base::text::quoted;
 use hyper::Uri;
 
-use crate::text::quoted;
 use crate::{Error, Host};
 
 /// A key of the map: a host, on one port or on all.

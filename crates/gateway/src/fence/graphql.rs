@@ -6,10 +6,10 @@
 use async_graphql_parser::types::{
     ExecutableDocument, Field, OperationType, Selection, SelectionSet,
 };
+use dormouse_base::text::quoted;
 use serde_json::{Map, Value};
 
 use super::scope::{OutOfScope, check_keys, source_branch};
-use crate::text::quoted;
 
 /// The most opening brackets in a query. The parser recurses at each.
 const MAX_BRACKETS: usize = 200;

@@ -13,6 +13,7 @@ mod packet;
 pub mod push;
 mod scope;
 
+use dormouse_base::text::quoted;
 use hyper::Method;
 use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap};
 use hyper::http::request::Parts;
@@ -23,7 +24,6 @@ pub use self::guard::{Baseline, CiFile, PushGuard, PushRefusal};
 pub use self::scope::{BRANCH_PREFIX, OutOfScope, is_chat_branch};
 use self::scope::{check_keys, source_branch};
 use crate::policy::may_traverse;
-use crate::text::quoted;
 use crate::{Error, Host, HostPattern, Rule};
 
 /// The paths below a repository in the REST API that may be read. `*` is one segment, and `**` the

@@ -1,10 +1,11 @@
 //! The start of a push over git's smart HTTP, which lists the refs that it changes.
 //! gitprotocol-pack(5) has the format.
 
+use dormouse_base::text::quoted;
+
 use super::objects::{Format, Id, is_id};
 use super::packet::{self, DATA_BAND, FLUSH, HEADER_LENGTH};
 use super::scope::{OutOfScope, is_chat_branch};
-use crate::text::quoted;
 
 const MAX_REFS: usize = 100;
 const MAX_REF_NAME: usize = 512;

@@ -1,9 +1,8 @@
 //! What every part of a fence shares: the branches that a chat may use, and the error for whatever
 //! lies outside the fence.
 
+use dormouse_base::text::quoted;
 use serde_json::{Map, Value};
-
-use crate::text::quoted;
 
 /// What every branch that a sandbox may push to starts with.
 pub const BRANCH_PREFIX: &str = "dormouse/";

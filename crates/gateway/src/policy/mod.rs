@@ -9,6 +9,7 @@ mod rule;
 
 use std::collections::BTreeMap;
 
+use dormouse_base::text::quoted;
 use hyper::header::{HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +17,6 @@ pub(crate) use self::compiled::{Access, CompiledPolicy, Denial};
 pub use self::groups::Groups;
 pub(crate) use self::path::may_traverse;
 pub use self::rule::{Ports, Rule};
-use crate::text::quoted;
 use crate::{Error, HostPattern};
 
 /// Headers that say where a request goes or where it ends. No rule may set them.

@@ -4,11 +4,12 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
+use dormouse_base::text::quoted;
 use hyper::Method;
 use ipnet::IpNet;
 
 use super::path::{Path, PathPattern};
-use crate::text::{quoted, stored_as_text};
+use crate::text::stored_as_text;
 use crate::{Error, Host, HostPattern};
 
 const MAX_RULE: usize = 1024;
