@@ -193,3 +193,12 @@ id_type!(
     /// A memory. The id is derived from its user and its end user.
     MemoryId
 );
+id_type!(
+    /// A lease on a browser.
+    LeaseId,
+    'b'
+);
+id_type!(
+    /// A build of a template. The id has the form of a UUID, as at E2B.
+    BuildId
+);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use dormouse_api::browser::{self as api, NewLease, Profile, Released, SiteGrant};
-use dormouse_base::{UserId, clip, new_id, now};
+use dormouse_base::{LeaseId, UserId, clip, now};
 use dormouse_gateway::Gateway;
 use dormouse_sandbox::{END_USER, Policy, Sandbox, Sandboxes, Sizes};
 use dormouse_store::{Principal, Store};
@@ -55,7 +55,7 @@ pub struct Browsers {
 /// What is kept of a lease, in order to tell a later caller why it has ended.
 struct EndedLease {
     principal: Principal,
-    id: String,
+    id: LeaseId,
     control: Control,
 }
 
@@ -98,7 +98,7 @@ impl Browsers {
         agent: Option<&Agent>,
         wanted: NewLease,
     ) -> Result<api::Lease> {
-        let id = new_id('b');
+        let id = LeaseId::generate();
         let chat = agent.and_then(|agent| agent.chat.as_deref());
         // The lease outlives the call that acquires it, so its span has no parent.
         let span =
@@ -110,7 +110,7 @@ impl Browsers {
 
     async fn start_lease(
         self: &Arc<Self>,
-        id: String,
+        id: LeaseId,
         principal: &Principal,
         agent: Option<&Agent>,
         wanted: NewLease,
@@ -173,7 +173,7 @@ impl Browsers {
 
     async fn create_sandbox(
         &self,
-        lease_id: &str,
+        lease_id: &LeaseId,
         principal: &Principal,
         agent: Option<&Agent>,
     ) -> Result<Arc<Sandbox>> {
@@ -190,7 +190,7 @@ impl Browsers {
             None => Policy::open(),
         };
         spec.throwaway = true;
-        spec.labels = [(LEASE_LABEL.into(), lease_id.to_owned())].into();
+        spec.labels = [(LEASE_LABEL.into(), String::from(lease_id))].into();
         if let Some(end_user) = &principal.end_user {
             spec.metadata.insert(END_USER.into(), end_user.into());
         }
@@ -259,7 +259,7 @@ impl Browsers {
 
     /// Runs one action in a lease's browser. This may ask the user, and wait for their answer.
     pub async fn step(&self, client: &dyn Client, step: Step) -> Result<Outcome> {
-        let lease = self.lease(client.principal(), client.agent(), step.lease.as_deref())?;
+        let lease = self.lease(client.principal(), client.agent(), step.lease.as_ref())?;
         let span = tracing::info_span!("step", lease = %lease.id, user = %lease.principal.owner);
         let runner = StepRunner {
             lease: &lease,
@@ -285,11 +285,11 @@ impl Browsers {
         &self,
         principal: &Principal,
         agent: Option<&Agent>,
-        id: Option<&str>,
+        id: Option<&LeaseId>,
     ) -> Result<Arc<Lease>> {
         let mut leases = self.leases(principal, agent);
         if let Some(id) = id {
-            return match leases.into_iter().find(|lease| lease.id == id) {
+            return match leases.into_iter().find(|lease| lease.id == *id) {
                 Some(lease) => Ok(lease),
                 None => Err(self.explain_missing(principal, id)),
             };
@@ -310,11 +310,11 @@ impl Browsers {
         }
     }
 
-    fn explain_missing(&self, principal: &Principal, id: &str) -> Error {
+    fn explain_missing(&self, principal: &Principal, id: &LeaseId) -> Error {
         let ended = self.ended.lock();
         if let Some(lease) = ended
             .iter()
-            .find(|lease| lease.principal == *whose && lease.id == id)
+            .find(|lease| lease.principal == *whose && lease.id == *id)
             && let Err(error) = lease.control.check_running(id)
         {
             return error;
@@ -330,7 +330,7 @@ impl Browsers {
         &self,
         principal: &Principal,
         agent: Option<&Agent>,
-        id: Option<&str>,
+        id: Option<&LeaseId>,
     ) -> Result<Released> {
         let lease = self.lease(principal, agent, id)?;
         if agent.is_none() {
@@ -345,7 +345,7 @@ impl Browsers {
         &self,
         principal: &Principal,
         agent: Option<&Agent>,
-        id: Option<&str>,
+        id: Option<&LeaseId>,
         minutes: Option<u64>,
     ) -> Result<api::Lease> {
         let lease = self.lease(principal, agent, id)?;

@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use dormouse_api::browser::{self as api, Released};
 use dormouse_api::units::timestamp;
-use dormouse_base::{clip, fault, now};
+use dormouse_base::{LeaseId, clip, fault, now};
 use dormouse_store::{Principal, Store};
 use serde_json::json;
 use tokio::sync::{Mutex, MutexGuard, RwLock, watch};
@@ -49,7 +49,7 @@ const NOT_SAVED: Released = Released {
 };
 
 pub struct Lease {
-    pub(crate) id: String,
+    pub(crate) id: LeaseId,
     pub(crate) principal: Principal,
     pub(crate) profile: String,
     /// Whether the lease saves its changes to the profile when it ends.
@@ -91,7 +91,7 @@ pub struct Viewport {
 
 impl Control {
     /// Fails if the lease is ending or has ended.
-    pub fn check_running(&self, id: &str) -> Result<()> {
+    pub fn check_running(&self, id: &LeaseId) -> Result<()> {
         match self.describe_end() {
             Some(end) => Err(Error::Missing(format!(
                 "the lease {id} has ended: {end}; acquire another"
@@ -123,7 +123,7 @@ impl Lease {
     pub fn describe(&self) -> api::Lease {
         let control = self.control.borrow();
         api::Lease {
-            lease_id: self.id.clone(),
+            lease_id: self.id.to_string(),
             profile: self.profile.clone(),
             writable: self.is_writable,
             agent: self.agent.as_ref().map(|agent| agent.name.clone()),

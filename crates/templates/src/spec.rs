@@ -1,5 +1,6 @@
 //! What is stored of one template: its disks, and how its sandboxes start. No I/O.
 
+use dormouse_base::BuildId;
 use dormouse_sandbox::{ExtraDisk, Image, Sizes, Spec};
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +22,7 @@ pub struct TemplateSpec {
     pub sizes: Sizes,
     /// The id of the build that has made the template. A built-in template has none.
     #[serde(default)]
-    pub build: Option<String>,
+    pub build: Option<BuildId>,
     /// Whether the build went on without something that it could not reach.
     #[serde(default, rename = "makeshift")]
     pub is_degraded: bool,

@@ -1,6 +1,6 @@
 //! One tagged version of a template, and how its name is written. No I/O.
 
-use dormouse_base::UserId;
+use dormouse_base::{BuildId, UserId};
 use dormouse_sandbox::{Sizes, Spec};
 
 use crate::spec::TemplateSpec;
@@ -28,12 +28,12 @@ impl Version {
 
     /// The id of the version's build. A built-in template has no build, so its id is made of its
     /// digest.
-    pub fn build_id(&self) -> String {
+    pub fn build_id(&self) -> BuildId {
         if let Some(id) = &self.spec.build {
             return id.clone();
         }
         let hex = self.spec.digest.get(..32).unwrap_or_default();
-        format_uuid(u128::from_str_radix(hex, 16).unwrap_or_default())
+        format_uuid(u128::from_str_radix(hex, 16).unwrap_or_default()).into()
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use dormouse_api::browser::NewLease;
-use dormouse_base::CallId;
+use dormouse_base::{CallId, LeaseId};
 use dormouse_browser::{Browsers, Client};
 use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Tool};
 use serde_json::json;
@@ -114,9 +114,9 @@ fn extend(
     client: &BrowserClient<'_>,
     input: &Input,
 ) -> Result<Output, Failure> {
-    let id = input.maybe("lease");
+    let id = input.maybe("lease").map(LeaseId::from);
     let minutes = input.number("minutes");
-    let lease = browsers.extend(client.principal(), client.agent(), id, minutes)?;
+    let lease = browsers.extend(client.principal(), client.agent(), id.as_ref(), minutes)?;
     let text = format!("It lasts until {}.", lease.expires_at);
     Ok(Output::new(text, json!(lease)))
 }
@@ -135,9 +135,9 @@ async fn release(
     client: &BrowserClient<'_>,
     input: &Input,
 ) -> Result<Output, Failure> {
-    let id = input.maybe("lease");
+    let id = input.maybe("lease").map(LeaseId::from);
     let released = browsers
-        .release(client.principal(), client.agent(), id)
+        .release(client.principal(), client.agent(), id.as_ref())
         .await?;
     if let Some(problem) = &released.problem {
         return Err(format!("it is released, but {problem}").into());

@@ -8,6 +8,7 @@ mod navigation;
 mod reading;
 
 use dormouse_api::browser::Access;
+use dormouse_base::LeaseId;
 use serde::Deserialize;
 
 use self::input::TextInput;
@@ -22,7 +23,7 @@ use crate::{Error, Result};
 #[derive(Deserialize)]
 pub struct Step {
     /// The lease's id, which may be left out if the caller has only one.
-    pub(crate) lease: Option<String>,
+    pub(crate) lease: Option<LeaseId>,
     /// The limit on each wait for the page, in seconds.
     pub(crate) timeout: Option<u64>,
     #[serde(flatten)]

@@ -9,7 +9,7 @@ use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use dormouse_api::template::{Build, BuildStatus, NewBuild, Recipe, Requested, Status};
 use dormouse_api::units::timestamp;
-use dormouse_base::UserId;
+use dormouse_base::{BuildId, UserId};
 use dormouse_http_common::auth::Caller;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
@@ -101,7 +101,7 @@ fn parse_sizes(node: &Node, new: &NewBuild) -> Result<Sizes> {
 async fn start_build(
     Caller(user): Caller,
     State(node): State<Arc<Node>>,
-    Path((_template, build)): Path<(String, String)>,
+    Path((_template, build)): Path<(String, BuildId)>,
     Body(recipe): Body<Recipe>,
 ) -> Result<StatusCode> {
     // A build that is not the caller's is not found, whatever keys the recipe has.
@@ -134,8 +134,8 @@ async fn cancel_builds(
     Path(name): Path<String>,
     Query(query): Query<CancelQuery>,
 ) -> Result<StatusCode> {
-    let build = query.build.as_deref();
-    node.builds.cancel(&user.id, &name, build).await?;
+    let build = query.build.map(BuildId::from);
+    node.builds.cancel(&user.id, &name, build.as_ref()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -159,7 +159,7 @@ struct LogPage {
 async fn get_build_status(
     Caller(user): Caller,
     State(node): State<Arc<Node>>,
-    Path((_template, build)): Path<(String, String)>,
+    Path((_template, build)): Path<(String, BuildId)>,
     Query(page): Query<LogPage>,
 ) -> Result<Json<BuildStatus>> {
     let offset = page.logs_offset.unwrap_or_default();
@@ -172,7 +172,7 @@ async fn get_build_status(
     let logs = messages.collect();
     Ok(Json(BuildStatus {
         template: record.template,
-        build,
+        build: build.into(),
         status: record.status,
         logs,
         log_entries,
@@ -269,6 +269,7 @@ fn describe_recorded_build(
     build: dormouse_templates::Build,
     versions: &[Version],
 ) -> Build {
+    let id = BuildId::from(build.name);
     let record = build.spec;
     let machine = machine_with(node, &record.sizes);
     let updated_at = timestamp(record.updated_at);
@@ -281,7 +282,7 @@ fn describe_recorded_build(
         updated_at,
         cpu_count: machine.cpus,
         ram_mib: machine.ram_mib,
-        tags: tags_of_build(&record.template, &build.name, versions),
-        id: build.name,
+        tags: tags_of_build(&record.template, &id, versions),
+        id: id.into(),
     }
 }

@@ -9,7 +9,7 @@ use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use dormouse_api::template::{Aliased, Build, Status, Tag, Tagged, Tagging, Template};
 use dormouse_api::units::timestamp;
-use dormouse_base::UserId;
+use dormouse_base::{BuildId, UserId};
 use dormouse_http_common::auth::Caller;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
@@ -46,7 +46,7 @@ pub fn describe_build_of(node: &Node, version: &Version, versions: &[Version]) -
     let machine = version.machine(&Sizes::default(), node.sandboxes.accelerated());
     let time = timestamp(version.created_at);
     Build {
-        id: version.build_id(),
+        id: version.build_id().into(),
         status: Status::Ready,
         created_at: time.clone(),
         updated_at: time.clone(),
@@ -58,10 +58,10 @@ pub fn describe_build_of(node: &Node, version: &Version, versions: &[Version]) -
 }
 
 /// The tags of a template that now lead to this build.
-pub fn tags_of_build(template: &str, build: &str, versions: &[Version]) -> Vec<String> {
+pub fn tags_of_build(template: &str, build: &BuildId, versions: &[Version]) -> Vec<String> {
     versions
         .iter()
-        .filter(|version| version.name == template && version.build_id() == build)
+        .filter(|version| version.name == template && version.build_id() == *build)
         .map(|version| version.tag.clone())
         .collect()
 }
@@ -261,7 +261,7 @@ async fn add_tags(
         .map(|tag| bare_tag(tag).into())
         .collect();
     let version = node.library.tag(&user.id, &tagging.target, &tags).await?;
-    let build = version.build_id();
+    let build = version.build_id().into();
     Ok((StatusCode::CREATED, Json(Tagged { tags, build })))
 }
 
@@ -314,7 +314,7 @@ async fn list_tags(
 
 fn describe_tag(version: Version) -> Tag {
     Tag {
-        build: version.build_id(),
+        build: version.build_id().into(),
         created_at: timestamp(version.created_at),
         tag: version.tag,
     }

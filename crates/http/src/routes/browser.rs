@@ -5,6 +5,7 @@ use axum::extract::{Extension, Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use dormouse_api::browser::{Lease, NewLease, Profile, Released, SiteGrant};
+use dormouse_base::LeaseId;
 use dormouse_http_common::auth::ActingPrincipal;
 use dormouse_http_common::cutoff::Cutoff;
 use dormouse_http_common::error::{Error, Result};
@@ -71,7 +72,7 @@ async fn acquire_lease(
 async fn release_lease(
     ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
-    Path(id): Path<String>,
+    Path(id): Path<LeaseId>,
 ) -> Result<Json<Released>> {
     let released = app.browsers.release(&principal, None, Some(&id)).await?;
     Ok(Json(released))
@@ -90,7 +91,7 @@ async fn release_lease(
 async fn watch_lease(
     ActingPrincipal(principal): ActingPrincipal,
     State(app): State<App>,
-    Path(id): Path<String>,
+    Path(id): Path<LeaseId>,
     Extension(cutoff): Extension<Cutoff>,
     headers: HeaderMap,
     upgrade: MaybeUpgrade,

@@ -34,7 +34,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use dormouse_api::template::{Reason, Recipe};
-use dormouse_base::UserId;
+use dormouse_base::{BuildId, UserId};
 use dormouse_oci::{Blobs, Data, Lent, Login};
 use dormouse_sandbox::Sizes;
 use tokio::runtime::Handle;
@@ -52,7 +52,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 
 /// What to build, for whom, and how the build is followed and stopped.
 pub struct Order<'a> {
-    pub id: &'a str,
+    pub id: &'a BuildId,
     pub owner: &'a UserId,
     pub template: &'a str,
     pub sizes: &'a Sizes,

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use dormouse_api::home::Home;
 use dormouse_api::template::{LogEntry, Reason, Recipe, Status};
-use dormouse_base::{UserId, now, random};
+use dormouse_base::{BuildId, UserId, now, random};
 use dormouse_gateway::Gateway;
 use dormouse_oci::Limits;
 use dormouse_sandbox::{Sandboxes, Sizes, Spec};
@@ -101,7 +101,7 @@ impl Builds {
         let active_after = self.queues.active(owner);
 
         for build in &mut builds {
-            let id = &build.name;
+            let id = build.name.as_str();
             let is_active = active_before.contains_key(id) || active_after.contains_key(id);
             if build.spec.status == Status::Building && !is_active {
                 build.spec.fail(Reason {
@@ -114,9 +114,9 @@ impl Builds {
         Ok(builds)
     }
 
-    pub async fn get(&self, owner: &UserId, id: &str) -> Result<Build, Error> {
+    pub async fn get(&self, owner: &UserId, id: &BuildId) -> Result<Build, Error> {
         let builds = self.list(owner).await?;
-        let build = builds.into_iter().find(|build| build.name == id);
+        let build = builds.into_iter().find(|build| build.name == *id);
         build.ok_or_else(|| Error::Missing("there is no such build".into()))
     }
 
@@ -126,7 +126,7 @@ impl Builds {
     pub async fn log(
         &self,
         owner: &UserId,
-        id: &str,
+        id: &BuildId,
         offset: usize,
         limit: usize,
     ) -> Result<Vec<LogEntry>, Error> {
@@ -193,14 +193,15 @@ impl Builds {
         let active = self.queues.active(owner);
         let surplus = builds.len().saturating_sub(MAX_RECORDS - 1);
         for build in &builds[..surplus] {
-            if !active.contains_key(&build.name) {
-                self.delete_record(owner, &build.name).await?;
+            if !active.contains_key(build.name.as_str()) {
+                self.delete_record(owner, build).await?;
             }
         }
         Ok(())
     }
 
-    async fn delete_record(&self, owner: &UserId, id: &str) -> Result<(), Error> {
+    async fn delete_record(&self, owner: &UserId, build: &Build) -> Result<(), Error> {
+        let id = &build.name;
         self.store().remove(Table::BuildLogs, owner, id).await?;
         self.store().remove(Table::Builds, owner, id).await?;
         Ok(())
@@ -212,7 +213,7 @@ impl Builds {
     pub async fn start(
         self: &Arc<Self>,
         owner: &UserId,
-        id: &str,
+        id: &BuildId,
         recipe: Recipe,
     ) -> Result<(), Error> {
         let mut record = self.get(owner, id).await?.spec;
@@ -242,11 +243,11 @@ impl Builds {
         let work = BuildJob::new(self.environment.clone(), order, &recipe);
 
         // The build outlives the request that starts it, so its span has no parent.
-        let span = tracing::info_span!(parent: None, "build", build = id, user = %owner);
+        let span = tracing::info_span!(parent: None, "build", build = id.as_str(), user = %owner);
         let task = BuildTask {
             builds: self.clone(),
             owner: owner.clone(),
-            id: id.into(),
+            id: id.clone(),
             record,
             active,
         };
@@ -265,7 +266,7 @@ impl Builds {
     async fn save_record(
         &self,
         owner: &UserId,
-        id: &str,
+        id: &BuildId,
         record: &BuildRecord,
     ) -> Result<(), Error> {
         let mut transaction = self.store().begin().await?;
@@ -282,7 +283,7 @@ impl Builds {
         &self,
         owner: &UserId,
         template: &str,
-        only: Option<&str>,
+        only: Option<&BuildId>,
     ) -> Result<(), Error> {
         let (name, _) = split_tag(template);
         let mut builds = self.queues.active(owner);
@@ -325,7 +326,7 @@ impl Builds {
             )));
         }
         for build in &builds {
-            self.delete_record(owner, &build.name).await?;
+            self.delete_record(owner, build).await?;
         }
         match self.library().remove_template(owner, name).await {
             // A template whose builds have all failed has records, but no version.

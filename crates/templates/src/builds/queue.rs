@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use dormouse_api::template::Recipe;
-use dormouse_base::UserId;
+use dormouse_base::{BuildId, UserId};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -25,7 +25,7 @@ struct Queue {
     /// A build runs only while it has a permit.
     slots: Arc<Semaphore>,
     /// The builds that run or wait, by id.
-    active: HashMap<String, ActiveBuild>,
+    active: HashMap<BuildId, ActiveBuild>,
 }
 
 /// A handle on a build that has been started and has not ended.
@@ -55,7 +55,7 @@ impl ActiveBuild {
 
 impl Queues {
     /// The user's builds that run or wait, by id.
-    pub fn active(&self, owner: &UserId) -> HashMap<String, ActiveBuild> {
+    pub fn active(&self, owner: &UserId) -> HashMap<BuildId, ActiveBuild> {
         let queues = self.0.lock();
         queues
             .get(owner)
@@ -67,7 +67,7 @@ impl Queues {
     pub fn add(
         &self,
         owner: &UserId,
-        id: &str,
+        id: &BuildId,
         build: ActiveBuild,
     ) -> Result<Arc<Semaphore>, Error> {
         let mut queues = self.0.lock();
@@ -80,18 +80,18 @@ impl Queues {
         }
         if queue.active.len() == MAX_ACTIVE {
             tracing::info!(
-                build = id,
+                build = id.as_str(),
                 user = %owner,
                 "build refused: too many are under way"
             );
             let message = format!("a user may have {MAX_ACTIVE} builds under way");
             return Err(dormouse_sandbox::Error::Quota(message).into());
         }
-        queue.active.insert(id.into(), build);
+        queue.active.insert(id.clone(), build);
         Ok(queue.slots.clone())
     }
 
-    pub fn remove(&self, owner: &UserId, id: &str) {
+    pub fn remove(&self, owner: &UserId, id: &BuildId) {
         if let Some(queue) = self.0.lock().get_mut(owner) {
             queue.active.remove(id);
         }

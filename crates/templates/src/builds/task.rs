@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dormouse_api::template::{Reason, Recipe, Status};
-use dormouse_base::UserId;
+use dormouse_base::{BuildId, UserId};
 use dormouse_store::Table;
 use tokio::sync::Semaphore;
 use tracing::Span;
@@ -18,7 +18,7 @@ use crate::version::tagged_name;
 pub struct BuildTask {
     pub builds: Arc<Builds>,
     pub owner: UserId,
-    pub id: String,
+    pub id: BuildId,
     pub record: BuildRecord,
     pub active: ActiveBuild,
 }
