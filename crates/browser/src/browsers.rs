@@ -275,7 +275,7 @@ impl Browsers {
         let leases = self.leases.lock();
         leases
             .iter()
-            .filter(|lease| lease.principal == *whose && lease.is_usable_by(agent))
+            .filter(|lease| lease.principal == *principal && lease.is_usable_by(agent))
             .cloned()
             .collect()
     }
@@ -314,7 +314,7 @@ impl Browsers {
         let ended = self.ended.lock();
         if let Some(lease) = ended
             .iter()
-            .find(|lease| lease.principal == *whose && lease.id == *id)
+            .find(|lease| lease.principal == *principal && lease.id == *id)
             && let Err(error) = lease.control.check_running(id)
         {
             return error;
