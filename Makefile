@@ -100,6 +100,7 @@ ifeq ($(shell id -u),0)
 else
 	$(RUN_TESTS)
 endif
+	$(CARGO_WITH_CLIPPY) test --workspace --locked --doc
 
 # Runs every test on VMs, the slow ones too. Then some again: with the portable way of saving RAM, on the lean kernel,
 # and on containers.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dormouse_api::home::Home;
 use dormouse_base::UserId;
 use dormouse_gateway::Gateway;
-use dormouse_oci::{Blobs, Lent, Limits};
+use dormouse_oci::{Blobs, Limits, LocalFile};
 use dormouse_sandbox::Sandboxes;
 
 use crate::library::Library;
@@ -38,9 +38,9 @@ impl Environment {
     }
 
     /// Opens the file that a client on this machine has linked in place of an upload.
-    pub fn lent_file(&self, owner: &UserId, hash: &str) -> Option<Lent> {
+    pub fn lent_file(&self, owner: &UserId, hash: &str) -> Option<LocalFile> {
         let path = self.home.lent_file(hash)?;
-        Lent::open(&path, &self.limits_of(owner))
+        LocalFile::open(&path, &self.limits_of(owner))
     }
 
     /// The server's limits, lowered to the user's quota.

@@ -35,7 +35,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use dormouse_api::template::{Reason, Recipe};
 use dormouse_base::{BuildId, UserId};
-use dormouse_oci::{Blobs, Data, Lent, Login};
+use dormouse_oci::{Blobs, Data, LocalFile, Login};
 use dormouse_sandbox::Sizes;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
@@ -76,9 +76,9 @@ pub struct BuildJob {
     uploads: Blobs,
     /// The files that a client on this machine has lent, by the hash of the upload that each
     /// stands in for.
-    lent_files: RefCell<HashMap<String, Lent>>,
+    lent_files: RefCell<HashMap<String, LocalFile>>,
     /// The lent file that the next disk is made of, and that must not change until then.
-    lent_in_use: Cell<Option<Lent>>,
+    lent_in_use: Cell<Option<LocalFile>>,
     runtime: Handle,
     /// Whether steps are run even if their results are cached.
     skips_cache: Cell<bool>,
@@ -255,7 +255,7 @@ fn open_lent_files(
     environment: &Environment,
     order: &Order<'_>,
     recipe: &Recipe,
-) -> HashMap<String, Lent> {
+) -> HashMap<String, LocalFile> {
     let prefix = order.id.replace('-', "");
     let mut files = HashMap::new();
     for hash in uploads_of(recipe) {

@@ -13,7 +13,7 @@ use anyhow::ensure;
 use crate::blobs::Limits;
 use crate::layer::Data;
 
-pub struct Lent {
+pub struct LocalFile {
     file: Arc<File>,
     stamp_at_open: Stamp,
 }
@@ -36,7 +36,7 @@ impl Stamp {
     }
 }
 
-impl Lent {
+impl LocalFile {
     /// Returns `None` if the file cannot serve as it is. An upload of it is then decompressed, or
     /// refused with the cause.
     pub fn open(path: &Path, limits: &Limits) -> Option<Self> {
