@@ -130,7 +130,8 @@ impl Connection {
     }
 
     pub fn record_refusal(&self, refusal: &Refusal) {
-        tracing::info!(
+        // A guest can cause these at will, and only the audit log is bounded.
+        tracing::debug!(
             sandbox = self.sandbox.grant.name(),
             host = %self.host,
             port = self.port,

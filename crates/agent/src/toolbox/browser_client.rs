@@ -24,10 +24,13 @@ const MARKUP: [char; 5] = ['[', ']', '\\', '`', '<'];
 ///
 /// They are not personal for an end user, who has a browser and a vault of their own.
 pub fn personal_for_sandboxes(caller: &Caller, tools: impl IntoIterator<Item = Tool>) -> Vec<Tool> {
-    let personal = caller.role == Role::Sandbox;
+    let uses_owner_accounts = caller.role == Role::Sandbox;
     tools
         .into_iter()
-        .map(|tool| Tool { personal, ..tool })
+        .map(|tool| Tool {
+            uses_owner_accounts,
+            ..tool
+        })
         .collect()
 }
 

@@ -135,8 +135,13 @@ fn sends_a_value_with_its_no_break_space(sandbox: &Sandbox) {
     let host = &sandbox.host;
     host.set_secret("KEY", "api.test", "open\u{A0}sesame");
 
-    let headers = sandbox.headers_sent_to("https://api.test/");
-    assert_has(&headers, "Bearer open\u{A0}sesame\n");
+    host.sh("curl -sS --user me:$KEY https://api.test/");
+
+    // This is the base64 of `me:` and the value.
+    assert_has(
+        &sandbox.origin.last().headers,
+        "Basic bWU6b3BlbsKgc2VzYW1l\n",
+    );
 }
 
 fn sends_the_placeholder_once_the_secret_is_removed(sandbox: &Sandbox) {
