@@ -3083,7 +3083,7 @@ export interface components {
         Accepted: {
             /**
              * Format: int64
-             * @description Absent from the answer to a cancel that found no turn.
+             * @description The message's number. It is null in the answer to a cancel that found no turn.
              */
             seq?: number | null;
         };
@@ -3093,7 +3093,7 @@ export interface components {
          */
         Access: "read" | "act";
         Agent: {
-            /** @description Rules for what it may reach beside the hosts of its harness and secrets. */
+            /** @description Rules for what the agent may reach, besides the hosts of its harness and its secrets. */
             allow?: string[];
             approve?: components["schemas"]["Approve"];
             builtin?: components["schemas"]["Builtin"] | null;
@@ -3104,27 +3104,36 @@ export interface components {
             disk_mib?: number | null;
             /** @description Hosts whose TLS is inspected only if a secret or a rule needs it. */
             exempt?: string[];
-            /** @description An installed harness, `builtin` or `shell`. With a preset it may be left out. */
+            /** @description The name of an installed harness, or `builtin` or `shell`. It may be left out with a preset. */
             harness?: string;
             /** Format: int64 */
             idle_seconds?: number | null;
-            /** @description What its model is told before the conversation. */
+            /** @description What the agent's model is told before the conversation. */
             instructions?: string | null;
-            /** @description Whether its chats have `/memory`, and are recorded there. */
+            /** @description Whether the agent's chats have `/memory`, and are recorded there. */
             memory?: boolean;
-            /** @description The same, with credentials for the memory's mirror and observations. */
+            /**
+             * @description Whether the agent's chats have `/memory` and also credentials for its mirror and
+             *     observations.
+             */
             memory_credentials?: boolean;
             model?: string | null;
             name: string;
-            /** @description For the rules that allow and name no port. None means 443. */
+            /** @description The ports for allow rules that name none. An empty list means 443. */
             ports?: string[];
-            /** @description Only in a request. `assistant` is `builtin` with memory, acting in its sandbox without asking. */
+            /**
+             * @description A set of defaults, only in a request. `assistant` is the `builtin` harness with memory, and
+             *     acts in its sandbox without asking.
+             */
             preset?: string | null;
             /** Format: int64 */
             ram_mib?: number | null;
             secrets?: string[];
             template?: string | null;
-            /** @description Rules for its tools, which count at once in all of its chats. Left out of a change, they stay as they are. */
+            /**
+             * @description The rules for the agent's tools, which apply at once in all its chats. If an update leaves
+             *     them out, they stay as they are.
+             */
             tools?: {
                 [key: string]: components["schemas"]["Verdict"];
             } | null;
@@ -3149,7 +3158,7 @@ export interface components {
             used: components["schemas"]["Quota"];
         };
         Answer: {
-            /** @description An option's id or kind. */
+            /** @description The id or the kind of the chosen option. */
             option: string;
         };
         Approval: {
@@ -3218,16 +3227,18 @@ export interface components {
             status: components["schemas"]["BuildState"];
             templateID: string;
         };
-        /** @description For the `builtin` harness. */
+        /** @description The model and the limits of the `builtin` harness. */
         Builtin: {
             /**
-             * @description `anthropic` or `openai`. The default follows from the model's name, the URL or the secrets that you have.
+             * @description The API to speak: `anthropic` or `openai`. The default follows from the model's name, the
+             *     URL or the secrets that you have.
              * @default null
              */
             api?: string | null;
             /**
              * Format: int64
-             * @description For each turn, of all tokens but those read from the cache. The default is 500,000.
+             * @description The most tokens that one turn may use, apart from those read from the cache. The default is
+             *     500,000.
              * @default null
              */
             budget_tokens?: number | null;
@@ -3239,22 +3250,22 @@ export interface components {
             context_tokens?: number | null;
             /**
              * Format: int32
-             * @description Requests to the model in each turn. The default is 100.
+             * @description The most requests to the model in one turn. The default is 100.
              * @default null
              */
             max_steps?: number | null;
             /**
-             * @description In place of `url`: a sandbox of the `model` template, by its name or id.
+             * @description The name or id of a sandbox of the `model` template, to use in place of `url`.
              * @default null
              */
             sandbox?: string | null;
             /**
-             * @description The secret that holds the key. The default is the one that is named for the API's maker.
+             * @description The name of the secret that holds the API key. The default is the vendor's usual name.
              * @default null
              */
             secret?: string | null;
             /**
-             * @description Up to and with its `/v1`. The default is that of the API's maker.
+             * @description The API's address, up to and including `/v1`. The default is the vendor's own.
              * @default null
              */
             url?: string | null;
@@ -3262,12 +3273,12 @@ export interface components {
         Changes: {
             chats: components["schemas"]["Chat"][];
             deleted: string[];
-            /** @description Whether `chats` is all of them. */
+            /** @description Whether `chats` is the caller's whole list, rather than only those that have changed. */
             whole: boolean;
         };
         Chat: {
             agent: string;
-            /** @description Those that are open. */
+            /** @description The approvals that wait for an answer. */
             approvals: components["schemas"]["Approval"][];
             created_at: string;
             /** @description The end user whose chat it is, if any. */
@@ -3280,24 +3291,25 @@ export interface components {
              */
             last_seq: number;
             latest?: components["schemas"]["Latest"] | null;
-            /** @description Of a task agent: the chat that started it, and its name there. */
+            /** @description For a task agent's chat, the id of the chat that started it. */
             parent?: string | null;
             repository?: components["schemas"]["Checkout"] | null;
-            /** @description Empty for a repository chat before its first message. */
+            /** @description The id of the chat's sandbox. It is empty for a repository chat before its first message. */
             sandbox: string;
-            /** @description Absent if it has no sandbox; the next message makes one. */
+            /** @description The sandbox's state. It is null if the chat has no sandbox; the next message makes one. */
             sandbox_state?: string | null;
+            /** @description For a task agent's chat, the name that other agents call it. */
             task?: string | null;
-            /** @description The start of its first message, unless it has been renamed. */
+            /** @description The chat's title, which is the start of its first message until it is renamed. */
             title?: string | null;
-            /** @description Whether a turn has ended or asked for something since it was last marked as read. */
+            /** @description Whether a turn has ended or asked for something since the chat was last marked as read. */
             unread: boolean;
             /** @description When a message was last sent, or a turn last ended or asked for something. */
             updated_at: string;
-            /** @description Messages whose turn is under way or to come. */
+            /** @description The number of messages whose turn is running or still to come. */
             waiting: number;
         };
-        /** @description What it leaves out stays as it is. */
+        /** @description Changes to a chat. Fields that are left out stay as they are. */
         ChatChange: {
             /**
              * Format: int64
@@ -3308,7 +3320,7 @@ export interface components {
             /** @default null */
             title?: string | null;
             /**
-             * @description Whether failed checks and comments on its pull request are sent to it.
+             * @description Whether failed checks and comments on the chat's pull request are sent to it as messages.
              * @default null
              */
             watch?: boolean | null;
@@ -3938,7 +3950,10 @@ export interface components {
             kind: string;
         };
         Latest: {
-            /** @description `sent`, `finished`, `failed`, `stopped`, `needs_you`, or `notified` for what the agent has sent with `tools notify`. */
+            /**
+             * @description What last happened: `sent`, `finished`, `failed`, `stopped`, `needs_you`, or `notified` for
+             *     a message that the agent sent with `tools notify`.
+             */
             kind: string;
             text: string;
         };
@@ -4099,7 +4114,8 @@ export interface components {
             /** @default null */
             repository?: components["schemas"]["NewCheckout"] | null;
             /**
-             * @description One to use in place of a new one. It must have been made with the same harness, unless that is `shell`.
+             * @description An existing sandbox to use. It must have been made with the agent's harness, unless that is
+             *     `shell`.
              * @default null
              */
             sandbox?: string | null;
@@ -4255,7 +4271,7 @@ export interface components {
             user?: string | null;
         };
         NewMessage: {
-            /** @description Each must have been added to the chat, and needs only its `id` and `name`. */
+            /** @description Files to attach. Each must have been added to the chat, and needs only its `id` and `name`. */
             files?: components["schemas"]["File"][];
             text: string;
         };
