@@ -232,8 +232,20 @@ fn cannot_download_a_huge_file(page: &OpenPage) {
         .fails("over 25 MiB");
 }
 
+/// Chromium reports a tab's title a moment after the page has loaded.
+fn wait_for_title(page: &OpenPage, title: &str) {
+    wait_until("the tab's title", || {
+        page.browse(&["tabs"])
+            .ok()
+            .contains(&format!("\"{title}\""))
+    });
+}
+
 fn opens_a_second_tab(page: &OpenPage) {
-    assert_has(&page.click("New tab").ok(), r#"Tab 2: "Second""#);
+    let opened = page.click("New tab").ok();
+    assert_has(&opened, "Tab 2: ");
+    assert_has(&opened, "https://shop.test/second");
+    wait_for_title(page, "Second");
     page.click("Twice").fails("is in tab 1");
 
     let closed = page.browse(&["tabs", "--close", "2"]).ok();
@@ -241,14 +253,22 @@ fn opens_a_second_tab(page: &OpenPage) {
 }
 
 fn loses_its_references_when_it_is_left(page: &OpenPage) {
-    assert_has(&page.click("link").ok(), r#"Tab 1: "Second""#);
+    let followed = page.click("link").ok();
+    assert_has(&followed, "Tab 1: ");
+    assert_has(&followed, "https://shop.test/second");
+    wait_for_title(page, "Second");
     page.click("Twice").fails("no longer on the page");
 }
 
 fn is_returned_to_through_the_history(page: &OpenPage) {
-    assert_has(&page.browse(&["back"]).ok(), "\"Widgets\"");
-    assert_has(&page.browse(&["forward"]).ok(), "\"Second\"");
-    assert_has(&page.browse(&["reload"]).ok(), "\"Second\"");
+    page.browse(&["back"]).ok();
+    wait_for_title(page, "Widgets");
+
+    page.browse(&["forward"]).ok();
+    wait_for_title(page, "Second");
+
+    page.browse(&["reload"]).ok();
+    wait_for_title(page, "Second");
 }
 
 fn reports_a_missing_page_in_a_new_tab(page: &OpenPage) {
