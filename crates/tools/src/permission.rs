@@ -111,7 +111,7 @@ impl Listed {
         Some(rule.unwrap_or(default))
     }
 
-    /// Of the rules with this prefix: the one for the action, or else the namespace, or else `*`.
+    /// Finds the rule with this prefix that names the action, or else the namespace, or else `*`.
     fn narrowest_rule(&self, prefix: &str, rules: &ToolRules) -> Option<Verdict> {
         let scopes = [&self.path(), &self.namespace, "*"];
         scopes

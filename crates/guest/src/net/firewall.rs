@@ -45,9 +45,9 @@ const NFT_REG_1: u32 = 1;
 /// Which packets a chain of the firewall sees.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
-    /// Those that the workload's own processes send.
+    /// Packets that the workload's own processes send.
     Own,
-    /// Those that the workload has forwarded, as they arrive at the other end of its `eth0`.
+    /// Packets that the workload has forwarded, as they arrive at the other end of its `eth0`.
     Forwarded,
 }
 

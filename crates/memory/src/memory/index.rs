@@ -21,8 +21,8 @@ pub const INDEX_PREFIX: &str = "index-";
 /// A change to the tables, or to how a note is parsed, needs another name.
 const INDEX_FILE: &str = "index-2.db";
 const EARLIER_INDEX_FILE: &str = "index-1.db";
-/// Of a longer note, only this many bytes are parsed and kept for snippets. All of its words are
-/// searched.
+/// The most bytes of a note that are parsed and kept for snippets. All the words of a longer note
+/// are still searched.
 pub(super) const MAX_NOTE: usize = 4 << 20;
 const BATCH_FILES: usize = 2000;
 const BATCH_BYTES: usize = 64 << 20;

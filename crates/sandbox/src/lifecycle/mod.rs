@@ -268,7 +268,7 @@ impl Task {
         self.refuse_if_deleting(request)?;
         self.copy_for_backup_before(request).await;
         let workload = self.assess_workload(request).await;
-        // Those two may have taken a while.
+        // A delete may have begun during the copy or the assessment.
         self.refuse_if_deleting(request)?;
 
         // A sandbox that has never run has no disk to copy.

@@ -23,7 +23,7 @@ use crate::ram::{self, BASE, Image, Mapping, PAGES, STATE, STREAM};
 use crate::spec::{Port, SaveRam};
 
 const COPY_BUFFER: usize = 1 << 20;
-/// So many bytes a second that a migration is never held back.
+/// A limit on a migration's bytes per second that is too high to ever apply.
 const UNLIMITED_BANDWIDTH: u64 = 1 << 40;
 /// How long to wait for our own end of a migration to fail, once QEMU's has.
 const CAUSE_TIMEOUT: Duration = Duration::from_secs(1);
