@@ -34,6 +34,9 @@ fn sh_in_template(host: &Host, template: &str, script: &str) -> String {
         .ok()
 }
 
+/// The templates that a test has built. A host of VMs is seeded with `base`, which is left out.
 fn template_names(host: &Host) -> Vec<String> {
-    column(&host.json(&["template", "ls"]), "templateID")
+    let mut names = column(&host.json(&["template", "ls"]), "templateID");
+    names.retain(|name| name != "base");
+    names
 }
