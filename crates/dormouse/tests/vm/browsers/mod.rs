@@ -4,6 +4,8 @@ mod actions;
 mod agent;
 mod filling;
 mod leases;
+mod misbehaving;
+mod permissions;
 mod sites;
 mod story;
 mod vault;
