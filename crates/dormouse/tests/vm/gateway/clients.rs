@@ -238,8 +238,13 @@ fn postgresql_programs() -> PathBuf {
 }
 
 fn start_ssh_and_postgresql() -> TcpServers {
-    let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-    let [ssh_port, sql_port] = listeners.map(|listener| listener.local_addr().unwrap().port());
+    let ssh_listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let sql_listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let ssh_port = ssh_listener.local_addr().unwrap().port();
+    let sql_port = sql_listener.local_addr().unwrap().port();
+    // Frees the ports for the real servers.
+    drop((ssh_listener, sql_listener));
+
     let hosts = format!(
         "'ssh.test' = 'tcp://127.0.0.1:{ssh_port}'\n'db.test' = 'tcp://127.0.0.1:{sql_port}'"
     );
