@@ -25,7 +25,7 @@ pub async fn add_schedule(
         .and_then(|sandbox| sandbox.last_visitor());
     Ok(context
         .schedules
-        .add(chat, schedule, visitor.as_deref())
+        .add(chat, schedule, visitor.as_ref())
         .await?)
 }
 

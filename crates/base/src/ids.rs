@@ -190,6 +190,15 @@ id_type!(
     'd'
 );
 id_type!(
+    /// A user's key or a paired device. A key's id is derived from its hash, and is no secret.
+    CredentialId
+);
+id_type!(
+    /// A hold, which keeps a sandbox awake.
+    HoldId,
+    'h'
+);
+id_type!(
     /// A memory. The id is derived from its user and its end user.
     MemoryId
 );
@@ -202,3 +211,10 @@ id_type!(
     /// A build of a template. The id has the form of a UUID, as at E2B.
     BuildId
 );
+
+/// A paired device is a credential under its own id.
+impl From<&DeviceId> for CredentialId {
+    fn from(device: &DeviceId) -> Self {
+        Self::from(device.as_str())
+    }
+}

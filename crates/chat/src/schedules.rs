@@ -7,7 +7,7 @@ use croner::parser::{CronParser, FixedTimeRule, Seconds, Year};
 use dormouse_api::automation as api;
 use dormouse_api::event::{Event, Sender};
 use dormouse_api::units::timestamp;
-use dormouse_base::{ChatId, TriggerId, clip, now};
+use dormouse_base::{ChatId, CredentialId, TriggerId, clip, now};
 use dormouse_store::{Store, Trigger, TriggerSpec};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime};
@@ -149,7 +149,7 @@ impl Schedules {
         &self,
         chat: &Chat,
         schedule: Schedule,
-        visitor: Option<&str>,
+        visitor: Option<&CredentialId>,
     ) -> Result<Trigger<Schedule>, Error> {
         check_message(&schedule.text, 0)?;
         let due_at = schedule.next_after(now())?;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use dormouse_base::{ChatId, EndUserId, TriggerId, UserId, clip, now};
+use dormouse_base::{ChatId, CredentialId, EndUserId, TriggerId, UserId, clip, now};
 use dormouse_store::{Store, Trigger, TriggerSpec};
 
 use crate::chats::Chats;
@@ -32,7 +32,7 @@ impl Triggers {
         chat: &Chat,
         spec: T,
         due_at: Option<i64>,
-        visitor: Option<&str>,
+        visitor: Option<&CredentialId>,
     ) -> Result<Trigger<T>, Error> {
         // The triggers are counted while the transaction holds the only writer.
         let mut tx = self.store.begin().await?;

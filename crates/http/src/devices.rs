@@ -8,6 +8,7 @@ use axum::http::header::{HOST, ORIGIN, UPGRADE};
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
+use dormouse_base::CredentialId;
 use dormouse_http_common::auth::Paired;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::header;
@@ -146,7 +147,7 @@ async fn find_paired(node: &Node, headers: &HeaderMap) -> Result<Option<Paired>>
             continue;
         };
 
-        let Some(credential) = node.credentials.get(&device.id) else {
+        let Some(credential) = node.credentials.get(&CredentialId::from(&device.id)) else {
             return Ok(None);
         };
         return Ok(Some(Paired {

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use axum::http::StatusCode;
+use dormouse_base::CredentialId;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_node::credentials::{Credential, Credentials};
 use dormouse_store::Device;
@@ -161,7 +162,7 @@ impl Pairings {
 
         // Signing the replaced device out would take the new one with it.
         if let Some(replaced) = replaced
-            && credentials.depends_on(&invitation.issuer, &replaced.id)
+            && credentials.depends_on(&invitation.issuer, &CredentialId::from(&replaced.id))
         {
             let message = "this device is signed in already, and that code came from it or from a \
                 device that it paired";

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use dormouse_base::{DeviceId, SandboxId, UserId};
+use dormouse_base::{CredentialId, DeviceId, SandboxId, UserId};
 use dormouse_store::{CredentialRow, Device, Result, Store, User, key_id};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -15,10 +15,10 @@ use tokio_util::sync::CancellationToken;
 #[derive(Clone)]
 pub struct Credential {
     /// The id of the key or of the device. It is no secret.
-    pub id: String,
+    pub id: CredentialId,
     pub owner: UserId,
     /// The id of the credential that paired this device. A key has none.
-    pub issuer: Option<String>,
+    pub issuer: Option<CredentialId>,
     /// Cancelled when the credential is revoked. A device's token is a child of its issuer's, so
     /// one cancellation reaches all descendants.
     pub revoked: CancellationToken,
@@ -43,7 +43,7 @@ pub enum Scope {
 pub struct Credentials {
     store: Store,
     /// The credentials, by id.
-    valid: Mutex<HashMap<String, Credential>>,
+    valid: Mutex<HashMap<CredentialId, Credential>>,
 }
 
 impl Credentials {
@@ -97,7 +97,7 @@ impl Credentials {
     }
 
     /// Returns `None` for a credential that is unknown or revoked.
-    pub fn get(&self, id: &str) -> Option<Credential> {
+    pub fn get(&self, id: &CredentialId) -> Option<Credential> {
         self.valid.lock().get(id).cloned()
     }
 
@@ -118,10 +118,10 @@ impl Credentials {
     }
 
     /// Whether revoking the credential with the id `ancestor` would also revoke `credential`.
-    pub fn depends_on(&self, credential: &Credential, ancestor: &str) -> bool {
+    pub fn depends_on(&self, credential: &Credential, ancestor: &CredentialId) -> bool {
         let issuer_of = |child: &Credential| self.get(child.issuer.as_ref()?);
         let mut lineage = std::iter::successors(Some(credential.clone()), issuer_of);
-        lineage.any(|member| member.id == ancestor)
+        lineage.any(|member| member.id == *ancestor)
     }
 
     /// Adds a user, and returns them with their key.
@@ -152,7 +152,7 @@ impl Credentials {
             return Ok(None);
         };
         let row = CredentialRow {
-            id: device.id.to_string(),
+            id: CredentialId::from(&device.id),
             owner: device.owner.clone(),
             issuer: Some(issuer.id.clone()),
         };
@@ -168,7 +168,8 @@ impl Credentials {
     pub async fn sign_out(&self, owner: &UserId, device: &DeviceId) -> Result<bool> {
         let existed = self.store.remove_device(owner, device).await?;
         if existed {
-            self.revoke(|credential| credential.id == *device);
+            let id = CredentialId::from(device);
+            self.revoke(|credential| credential.id == id);
         }
         Ok(existed)
     }
@@ -194,14 +195,14 @@ impl Credentials {
         sandbox: &SandboxId,
     ) -> Option<Credential> {
         let (id, signature) = token.split_once('_')?;
-        let credential = self.get(id)?;
-        let text = signed_text(id, scope, sandbox);
+        let credential = self.get(&CredentialId::from(id))?;
+        let text = signed_text(&credential.id, scope, sandbox);
         let is_genuine = self.store.is_token(&text, signature.as_bytes());
         is_genuine.then_some(credential)
     }
 }
 
-fn signed_text(credential: &str, scope: Scope, sandbox: &SandboxId) -> String {
+fn signed_text(credential: &CredentialId, scope: Scope, sandbox: &SandboxId) -> String {
     match scope {
         Scope::Access => format!("access {credential} {sandbox}"),
         Scope::Traffic => format!("traffic {credential} {sandbox}"),
@@ -277,7 +278,9 @@ mod tests {
     #[tokio::test]
     async fn a_sandbox_token_serves_only_its_credential() {
         let fixture = Fixture::new().await;
-        let as_the_key = fixture.token().replace(&fixture.phone.id, &fixture.key.id);
+        let as_the_key = fixture
+            .token()
+            .replace(fixture.phone.id.as_str(), fixture.key.id.as_str());
         assert!(!fixture.accepts(&as_the_key, Scope::Traffic, "s1"));
     }
 

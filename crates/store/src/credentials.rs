@@ -4,7 +4,7 @@
 //! Invariant: the transaction that deletes a credential also deletes every row that was obtained
 //! with it, and pauses the schedules that came from it.
 
-use dormouse_base::{ChatId, TriggerId, UserId};
+use dormouse_base::{ChatId, CredentialId, TriggerId, UserId};
 
 use crate::{Result, Store, Transaction};
 
@@ -13,10 +13,10 @@ pub const VAULT_LINK: &str = "vault link";
 
 #[derive(Debug, Clone)]
 pub struct CredentialRow {
-    pub id: String,
+    pub id: CredentialId,
     pub owner: UserId,
     /// The credential that paired this device. A key has none.
-    pub issuer: Option<String>,
+    pub issuer: Option<CredentialId>,
 }
 
 /// Defines `valid`, which holds every key and every device that descends from one.
@@ -38,7 +38,7 @@ impl Store {
     /// Returns every user's credentials, each one after its issuer.
     pub async fn all_credentials(&self) -> Result<Vec<CredentialRow>> {
         let sql = with_valid_credentials!("SELECT id, owner, issuer FROM valid ORDER BY depth");
-        let rows: Vec<(String, UserId, Option<String>)> =
+        let rows: Vec<(CredentialId, UserId, Option<CredentialId>)> =
             sqlx::query_as(sql).fetch_all(&self.readers).await?;
         let credentials =
             rows.into_iter()
@@ -48,7 +48,7 @@ impl Store {
 
     /// Records which credential is directing a chat. That credential is the issuer of the
     /// schedules that are added next, even of those that the chat's agent adds.
-    pub async fn set_chat_sender(&self, chat: &ChatId, sender: &str) -> Result<()> {
+    pub async fn set_chat_sender(&self, chat: &ChatId, sender: &CredentialId) -> Result<()> {
         let sql = "INSERT INTO chat_senders
             SELECT id, owner, $2 FROM chats
             WHERE id = $1
@@ -67,7 +67,7 @@ impl Store {
         &self,
         owner: &UserId,
         webhook: &TriggerId,
-        issuer: &str,
+        issuer: &CredentialId,
     ) -> Result<()> {
         let mut tx = self.begin().await?;
         sqlx::query("INSERT INTO webhook_issuers VALUES ($1, $2, $3)")
@@ -134,10 +134,15 @@ mod tests {
     use crate::migrate::STEPS;
     use crate::users::hash;
 
-    async fn pair(store: &Store, owner: &UserId, issuer: &str, name: &str) -> DeviceId {
+    async fn pair(
+        store: &Store,
+        owner: &UserId,
+        issuer: &CredentialId,
+        name: &str,
+    ) -> CredentialId {
         let added = store.add_device(owner, issuer, name).await.unwrap();
         let (device, _cookie) = added.unwrap();
-        device.id
+        CredentialId::from(&device.id)
     }
 
     async fn device_names(store: &Store, owner: &UserId) -> Vec<String> {
@@ -155,6 +160,7 @@ mod tests {
         let child = pair(&store, &ada.id, &phone, "child").await;
         pair(&store, &ada.id, &child, "grandchild").await;
 
+        let phone = DeviceId::from(phone.as_str());
         assert!(store.remove_device(&ada.id, &phone).await.unwrap());
 
         assert_eq!(device_names(&store, &ada.id).await, ["laptop"]);

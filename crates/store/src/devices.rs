@@ -1,6 +1,6 @@
 //! Paired devices. Like a key, a device's cookie is stored only as its hash.
 
-use dormouse_base::{DeviceId, UserId, now, random};
+use dormouse_base::{CredentialId, DeviceId, UserId, now, random};
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
@@ -13,7 +13,7 @@ pub struct Device {
     pub owner: UserId,
     pub name: String,
     /// The id of the key or device that made this device's pairing code.
-    pub issuer: String,
+    pub issuer: CredentialId,
     /// The device's push subscription, as JSON.
     pub push: Option<String>,
     pub created_at: i64,
@@ -37,7 +37,7 @@ impl Store {
     pub async fn add_device(
         &self,
         owner: &UserId,
-        issuer: &str,
+        issuer: &CredentialId,
         name: &str,
     ) -> Result<Option<(Device, String)>> {
         let sql = "INSERT INTO devices (id, owner, hash, name, created_at, seen_at, issuer)

@@ -1,6 +1,6 @@
 //! Holds, which keep a sandbox awake until they expire. They are deleted with their sandbox.
 
-use dormouse_base::{SandboxId, UserId};
+use dormouse_base::{HoldId, SandboxId, UserId};
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
@@ -8,7 +8,7 @@ use crate::{Result, Store};
 
 #[derive(Debug, Clone)]
 pub struct HoldRow {
-    pub id: String,
+    pub id: HoldId,
     pub sandbox: SandboxId,
     /// The guest's id of the command with which the hold ends.
     pub process: Option<String>,
@@ -45,7 +45,7 @@ impl Store {
         rows.iter().map(from_row).collect()
     }
 
-    pub async fn remove_hold(&self, id: &str) -> Result<()> {
+    pub async fn remove_hold(&self, id: &HoldId) -> Result<()> {
         sqlx::query("DELETE FROM holds WHERE id = $1")
             .bind(id)
             .execute(&self.writer)

@@ -1,7 +1,7 @@
 //! Links to previews, and the host's ports that previews keep through a restart. Both are deleted
 //! with their sandbox.
 
-use dormouse_base::{SandboxId, UserId, now};
+use dormouse_base::{CredentialId, SandboxId, UserId, now};
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
@@ -21,7 +21,7 @@ pub struct PreviewRow {
 pub struct PreviewLinkRow {
     pub id: String,
     /// The id of the key or device that asked for the link.
-    pub issuer: String,
+    pub issuer: CredentialId,
     pub sandbox: SandboxId,
     pub port: u16,
     pub created_at: i64,

@@ -1,7 +1,7 @@
 //! Triggers, which send a chat messages without a person: schedules, webhooks and the watches on
 //! pull requests. Each kind has a spec of its own. A trigger is deleted with its chat.
 
-use dormouse_base::{ChatId, TriggerId, UserId};
+use dormouse_base::{ChatId, CredentialId, TriggerId, UserId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Row;
@@ -113,7 +113,7 @@ impl Store {
         &self,
         owner: &UserId,
         id: &TriggerId,
-        issuer: &str,
+        issuer: &CredentialId,
     ) -> Result<()> {
         let sql = "UPDATE triggers SET issuer = $3, visitor = NULL, paused = 0, notice_due = 0
             WHERE id = $1 AND owner = $2 AND paused = 1";
@@ -182,7 +182,11 @@ impl Transaction {
     }
 
     /// Makes a schedule depend on a second credential, besides its issuer.
-    pub async fn set_schedule_visitor(&mut self, id: &TriggerId, visitor: &str) -> Result<()> {
+    pub async fn set_schedule_visitor(
+        &mut self,
+        id: &TriggerId,
+        visitor: &CredentialId,
+    ) -> Result<()> {
         sqlx::query("UPDATE triggers SET visitor = $3 WHERE id = $1 AND kind = $2")
             .bind(id)
             .bind(SCHEDULE)

@@ -1,7 +1,7 @@
 //! Users and their keys. Only a key's hash is stored; keys are random, so a fast hash is enough.
 
 use aws_lc_rs::digest::{SHA256, digest};
-use dormouse_base::{UserId, now, random};
+use dormouse_base::{CredentialId, UserId, now, random};
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
@@ -42,8 +42,8 @@ pub(crate) fn hash(key: &str) -> String {
 }
 
 /// A name for a key that is safe to show. It is the start of the key's hash.
-pub fn key_id(key: &str) -> String {
-    format!("k{}", &hash(key)[..20])
+pub fn key_id(key: &str) -> CredentialId {
+    CredentialId::from(format!("k{}", &hash(key)[..20]))
 }
 
 impl Store {

@@ -13,6 +13,7 @@ use axum::body::{Body, Bytes};
 use axum::extract::{Extension, Path, State};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use dormouse_api::template::UploadLink;
+use dormouse_base::CredentialId;
 use dormouse_http_common::auth::{Authenticated, Caller};
 use dormouse_http_common::cutoff::Cutoff;
 use dormouse_http_common::error::{Error, Result};
@@ -139,7 +140,7 @@ fn verify_link(node: &Node, ticket: &str, uri: &Uri) -> Result<Permit> {
         return Err(wrong_link());
     }
 
-    let Some(issuer) = node.credentials.get(issuer) else {
+    let Some(issuer) = node.credentials.get(&CredentialId::from(issuer)) else {
         return Err(unauthorized(
             "the key or device that made this link has been revoked",
         ));

@@ -222,7 +222,7 @@ fn describe(device: dormouse_store::Device) -> Device {
     Device {
         id: device.id.into(),
         name: device.name,
-        paired_by: device.issuer,
+        paired_by: device.issuer.into(),
         push: device.push.is_some(),
         created_at: timestamp(device.created_at),
         seen_at: timestamp(device.seen_at),

@@ -224,7 +224,7 @@ fn describe(link: PreviewLinkRow) -> PreviewLink {
     PreviewLink {
         id: link.id,
         port: link.port,
-        made_by: link.issuer,
+        made_by: link.issuer.into(),
         created_at: timestamp(link.created_at),
         expires_at: timestamp(link.expires_at),
     }

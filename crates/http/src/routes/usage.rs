@@ -9,6 +9,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use dormouse_api::units::timestamp;
 use dormouse_api::usage::{Hold, NewHold};
+use dormouse_base::HoldId;
 use dormouse_http_common::auth::{Operator, OwnSandbox};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
@@ -63,7 +64,7 @@ async fn add_hold(
 )]
 async fn release_hold(
     OwnSandbox(sandbox): OwnSandbox,
-    Path((_sandbox, hold)): Path<(String, String)>,
+    Path((_sandbox, hold)): Path<(String, HoldId)>,
 ) -> Result<StatusCode> {
     sandbox.release_hold(&hold).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -83,7 +84,7 @@ async fn get_metrics(_: Operator, State(app): State<App>) -> impl IntoResponse {
 
 fn describe(hold: dormouse_sandbox::Hold) -> Hold {
     Hold {
-        id: hold.id,
+        id: hold.id.into(),
         expires_at: timestamp(hold.expires_at),
     }
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dormouse_base::now;
+use dormouse_base::{HoldId, now};
 use dormouse_link::message::{Process, Selector};
 pub use dormouse_store::HoldRow as Hold;
 
@@ -52,7 +52,7 @@ impl Sandbox {
         }
 
         let hold = Hold {
-            id: dormouse_base::new_id('h'),
+            id: HoldId::generate(),
             sandbox: self.id.clone(),
             process,
             expires_at: now() + i64::try_from(time.as_millis()).unwrap_or_default(),
@@ -62,15 +62,15 @@ impl Sandbox {
         Ok(hold)
     }
 
-    pub async fn release_hold(&self, id: &str) -> Result<(), Error> {
-        if !self.holds().iter().any(|hold| hold.id == id) {
+    pub async fn release_hold(&self, id: &HoldId) -> Result<(), Error> {
+        if !self.holds().iter().any(|hold| hold.id == *id) {
             return Err(Error::Missing(format!(
                 "the sandbox has no hold `{}`; it may have expired",
                 id.escape_debug()
             )));
         }
         self.shared.store.remove_hold(id).await?;
-        self.holds.lock().retain(|hold| hold.id != id);
+        self.holds.lock().retain(|hold| hold.id != *id);
         Ok(())
     }
 

@@ -24,7 +24,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use dormouse_base::{SandboxId, UserId};
+use dormouse_base::{CredentialId, SandboxId, UserId};
 use dormouse_gateway::audit;
 use dormouse_link::message::Identity;
 use dormouse_store::SandboxRow;
@@ -136,7 +136,7 @@ pub struct Sandbox {
     /// so that the disk may be removed.
     is_memory_settled: AtomicBool,
     last_used: Mutex<Instant>,
-    last_visitor: Mutex<Option<String>>,
+    last_visitor: Mutex<Option<CredentialId>>,
 }
 
 impl Sandbox {
@@ -251,13 +251,13 @@ impl Sandbox {
     }
 
     /// The key or device that last worked in the sandbox directly, as in a terminal.
-    pub fn last_visitor(&self) -> Option<String> {
+    pub fn last_visitor(&self) -> Option<CredentialId> {
         self.last_visitor.lock().clone()
     }
 
     /// Sets [`Sandbox::last_visitor`], which is not stored.
-    pub fn set_last_visitor(&self, credential: Option<&str>) {
-        *self.last_visitor.lock() = credential.map(str::to_owned);
+    pub fn set_last_visitor(&self, credential: Option<&CredentialId>) {
+        *self.last_visitor.lock() = credential.cloned();
     }
 
     /// Returns once the sandbox is paused for want of disk, which may be at once or never.
