@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use dormouse_base::{MemoryId, SandboxId};
 use dormouse_memory::Memory;
-use dormouse_sandbox::{KEPT_DISK_LABEL, MemorySyncError, Policy, Sandbox, Snapshot, Spec};
+use dormouse_sandbox::{KEPT_DISK_LABEL, Policy, Sandbox, Snapshot, Spec};
 
 use crate::context::Context;
 use crate::error::{Error, Result};
-use crate::memory::has_memory;
+use crate::memory::{MemorySyncError, has_memory};
 
 /// The snapshots that hold unsaved work for this memory.
 pub async fn kept_disks(context: &Context, memory: &Memory) -> Result<Vec<Snapshot>> {
@@ -62,8 +62,7 @@ async fn rescue_work(
     sandbox: &Arc<Sandbox>,
     origin: &SandboxId,
 ) -> Result<(), MemorySyncError> {
-    let woken = sandbox.wake().await;
-    let lease = woken.map_err(|error| MemorySyncError(error.to_string()))?;
+    let lease = sandbox.wake().await?;
     context.memory.save_or_keep_as(&lease, origin).await?;
     Ok(())
 }

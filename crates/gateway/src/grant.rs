@@ -45,10 +45,11 @@ pub trait Grant: Send + Sync {
     async fn serve(&self, _host: &str, _guest: Box<dyn Io>) {}
 }
 
-/// A sandbox's policy or secrets cannot be read. The guest is shown the text.
+/// A sandbox's policy or secrets cannot be read. This holds the [`Grant`]'s own error, whose text
+/// the guest is shown.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct TermsUnavailable(pub String);
+#[error(transparent)]
+pub struct TermsUnavailable(pub Box<dyn std::error::Error + Send + Sync>);
 
 /// A sandbox's policy and secrets at one moment. [`crate::Gateway::terms`] makes them.
 pub struct Terms {

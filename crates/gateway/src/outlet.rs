@@ -100,7 +100,7 @@ impl Outlet {
         let sandbox = &self.sandbox;
         let parsed_host = host.parse::<Host>().map_err(RequestError::malformed)?;
         let terms = sandbox.grant.terms().await;
-        let terms = terms.map_err(|error| RequestError::Unreachable(error.0))?;
+        let terms = terms.map_err(|error| RequestError::Unreachable(error.to_string()))?;
 
         let decision = match method {
             Some(method) => {

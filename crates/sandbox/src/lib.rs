@@ -47,9 +47,9 @@ pub use layout::DISK;
 pub use platform::{Candidate, Platform};
 pub use registry::{ClosedGate, Disks, Forked, Order, Sandboxes, Used};
 pub use sandbox::{
-    Claim, Draft, GuestConnection, GuestListener, Hold, Hooks, HostService, KEPT_DISK_LABEL, Lease,
-    MEMORY_HOST, MemorySync, MemorySyncError, Observer, Room, SMALL_WRITE, STORAGE_HOST, Sample,
-    Sandbox, SleepOptions, Visit,
+    Claim, Draft, GuestConnection, GuestListener, Hold, HookError, Hooks, HostService,
+    KEPT_DISK_LABEL, Lease, MEMORY_HOST, MemorySync, Observer, Room, SMALL_WRITE, STORAGE_HOST,
+    Sample, Sandbox, SleepOptions, Visit,
 };
 pub use scratch::ScratchFolder;
 pub use settings::{Meter, Quota, Settings, Stored};

@@ -58,7 +58,7 @@ pub use permission::{Listed, Neighbour, Permission};
 pub use rate::Rate;
 pub use rules::{change_rules, check_rules};
 pub use speak::Speech;
-pub use tool::{Caller, Effect, Failure, File, Input, Namespace, Output, Role, Tool};
+pub use tool::{Caller, Effect, FailureMessage, File, Input, Namespace, Output, Role, Tool};
 pub use web::Web;
 
 /// The entry to this crate. Its methods that make calls are in `command`, and those that change

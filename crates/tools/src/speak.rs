@@ -12,7 +12,7 @@ use secrecy::ExposeSecret;
 use serde_json::json;
 
 use crate::body::read_body;
-use crate::tool::{Caller, Effect, Failure, File, Input, Namespace, Output, Tool};
+use crate::tool::{Caller, Effect, FailureMessage, File, Input, Namespace, Output, Tool};
 
 const MAX_TEXT: usize = 4096;
 const MAX_SOUND_BYTES: usize = 24 << 20;
@@ -32,7 +32,7 @@ pub struct Speech {
 
 impl Speech {
     /// Returns the content of a WAV file.
-    async fn synthesize(&self, text: &str, voice: &str) -> Result<Vec<u8>, Failure> {
+    async fn synthesize(&self, text: &str, voice: &str) -> Result<Vec<u8>, FailureMessage> {
         let (head, body) = self.request(text, voice).await?.into_parts();
         let sound = read_body(body, MAX_SOUND_BYTES).await?;
 
@@ -47,7 +47,11 @@ impl Speech {
         Ok(sound)
     }
 
-    async fn request(&self, text: &str, voice: &str) -> Result<http::Response<Incoming>, Failure> {
+    async fn request(
+        &self,
+        text: &str,
+        voice: &str,
+    ) -> Result<http::Response<Incoming>, FailureMessage> {
         let base = self.url.as_deref().unwrap_or_default();
         let url = format!("{}/audio/speech", base.trim_end_matches('/'));
         let request = http::Request::post(url).header("content-type", "application/json");
@@ -100,7 +104,7 @@ impl Namespace for Speech {
         _id: &CallId,
         _action: &str,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         let voice = input.maybe("voice").unwrap_or(&self.voice);
         let synthesis = self.synthesize(input.text("text"), voice);
         let Ok(result) = tokio::time::timeout(TIMEOUT, synthesis).await else {

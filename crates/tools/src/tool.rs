@@ -30,7 +30,7 @@ const MAX_LIST_ITEMS: usize = 50;
 /// ```
 /// use async_trait::async_trait;
 /// use dormouse_base::CallId;
-/// use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Tool};
+/// use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Tool};
 /// use serde_json::json;
 ///
 /// struct Text;
@@ -54,7 +54,7 @@ const MAX_LIST_ITEMS: usize = 50;
 ///         _id: &CallId,
 ///         _action: &str,
 ///         input: &Input,
-///     ) -> Result<Output, Failure> {
+///     ) -> Result<Output, FailureMessage> {
 ///         let text = input.text("text");
 ///         let count = if input.flag("lines") {
 ///             text.lines().count()
@@ -93,7 +93,7 @@ pub trait Namespace: Send + Sync {
         id: &CallId,
         action: &str,
         input: &Input,
-    ) -> Result<Output, Failure>;
+    ) -> Result<Output, FailureMessage>;
 }
 
 /// Who makes a call. A stored format.
@@ -401,16 +401,19 @@ impl Output {
     }
 }
 
-/// Why a call has no output. `?` turns any error or text into [`Failure::Failed`].
+/// What the caller of a tool, who is a model or a person, is told of why a call has no output.
+///
+/// This is a text and not a typed error, since it is only ever stored and shown. `?` turns any
+/// error or text into [`FailureMessage::Failed`].
 #[derive(Debug)]
-pub enum Failure {
+pub enum FailureMessage {
     /// The call was not carried out.
     Failed(String),
     /// The call may have been carried out, so the caller is told to check before repeating it.
-    Unknown(String),
+    OutcomeUnknown(String),
 }
 
-impl<E: std::fmt::Display> From<E> for Failure {
+impl<E: std::fmt::Display> From<E> for FailureMessage {
     fn from(error: E) -> Self {
         Self::Failed(error.to_string())
     }

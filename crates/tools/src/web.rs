@@ -20,7 +20,7 @@ use url::Url;
 
 use crate::body::read_body;
 use crate::markdown;
-use crate::tool::{Caller, Effect, Failure, File, Input, Namespace, Output, Tool};
+use crate::tool::{Caller, Effect, FailureMessage, File, Input, Namespace, Output, Tool};
 
 const MAX_PAGE_BYTES: usize = 8 << 20;
 const MAX_REDIRECTS: usize = 10;
@@ -95,7 +95,7 @@ impl Namespace for Web {
         _id: &CallId,
         _action: &str,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         match tokio::time::timeout(TIMEOUT, self.fetch(caller, input)).await {
             Ok(result) => result,
             Err(_) => Err(format!("it took over {} s", TIMEOUT.as_secs()).into()),
@@ -104,7 +104,7 @@ impl Namespace for Web {
 }
 
 impl Web {
-    async fn fetch(&self, caller: &Caller, input: &Input) -> Result<Output, Failure> {
+    async fn fetch(&self, caller: &Caller, input: &Input) -> Result<Output, FailureMessage> {
         let parsed = parse_url(input.text("url"));
         let first_url = parsed.map_err(|error| format!("that is no URL: {error}"))?;
         let page = self.download(caller, first_url).await?;
@@ -136,7 +136,7 @@ impl Web {
         Ok(Output::new(text, value))
     }
 
-    async fn download(&self, caller: &Caller, url: Url) -> Result<Page, Failure> {
+    async fn download(&self, caller: &Caller, url: Url) -> Result<Page, FailureMessage> {
         let outlet = match &caller.sandbox {
             Some(id) => Some(self.sandboxes.get(id)?.outlet()),
             None => None,

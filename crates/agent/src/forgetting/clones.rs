@@ -4,11 +4,11 @@
 use std::sync::Arc;
 
 use dormouse_memory::{Found, Memory, Survey};
-use dormouse_sandbox::{Lease, MemorySyncError, Sandbox, SleepOptions, State};
+use dormouse_sandbox::{Lease, Sandbox, SleepOptions, State};
 use futures_util::future::join_all;
 
 use crate::context::Context;
-use crate::memory::has_memory;
+use crate::memory::{MemorySyncError, has_memory};
 
 /// How many sandboxes are woken at once.
 const MAX_CONCURRENT_WAKES: usize = 4;
@@ -116,7 +116,7 @@ impl Holder {
         self.restore_state().await;
 
         refreshed?;
-        flushed.map_err(|error| MemorySyncError(error.to_string()))
+        Ok(flushed?)
     }
 
     async fn wake(&self) -> Result<Lease, MemorySyncError> {
@@ -125,10 +125,9 @@ impl Holder {
             .lifetime()
             .is_some_and(|lifetime| lifetime.paused);
         if is_paused {
-            return Err(MemorySyncError("it is paused".into()));
+            return Err(MemorySyncError::Paused);
         }
-        let woken = self.sandbox.wake().await;
-        woken.map_err(|error| MemorySyncError(error.to_string()))
+        Ok(self.sandbox.wake().await?)
     }
 
     /// Puts the sandbox back to sleep, if it was not running before.

@@ -5,9 +5,10 @@ use std::time::Duration;
 use dormouse_base::{SandboxId, new_id};
 use dormouse_link::message::{ByteBuf, Mode, Output, Spawn, Status, Stderr};
 use dormouse_memory::Memory;
-use dormouse_sandbox::{Error as SandboxError, Lease, MemorySyncError, Sandbox};
+use dormouse_sandbox::{Error as SandboxError, Lease, Sandbox};
 
 use super::AgentMemory;
+use super::error::MemorySyncError;
 use crate::AGENT_LABEL;
 
 /// Commits, pushes and pulls, and prints the clone's commit last.
@@ -232,9 +233,7 @@ async fn run_emptying_step(lease: &Lease, step: &str) -> Result<(), MemorySyncEr
     let timeout = Occasion::Stopping.timeout();
     let Finished { status, output } = EMPTY.run(lease, &[step], timeout).await?;
     if status != Status::Code(0) {
-        return Err(MemorySyncError(format!(
-            "emptying /memory ended with {status}: {output}"
-        )));
+        return Err(MemorySyncError::Emptying { status, output });
     }
     Ok(())
 }
@@ -275,10 +274,10 @@ impl Script {
 
         match tokio::time::timeout(timeout, run_to_end(lease, spawn)).await {
             Ok(Ok(finished)) => Ok(finished),
-            Ok(Err(error)) => Err(MemorySyncError(error.to_string())),
+            Ok(Err(error)) => Err(MemorySyncError::Sandbox(error)),
             Err(_elapsed) => {
                 let seconds = timeout.as_secs();
-                Err(MemorySyncError(format!("git took over {seconds} s")))
+                Err(MemorySyncError::GitTimeout { seconds })
             }
         }
     }
@@ -309,12 +308,12 @@ impl Finished {
             return Ok(());
         }
         if output.is_empty() {
-            return Err(MemorySyncError(format!("git ended with {status}")));
+            return Err(MemorySyncError::GitStatus(*status));
         }
         let lines: Vec<&str> = output
             .split(char::is_control)
             .filter(|line| !line.is_empty())
             .collect();
-        Err(MemorySyncError(lines.join("; ")))
+        Err(MemorySyncError::Git(lines.join("; ")))
     }
 }

@@ -7,6 +7,7 @@
 mod batch;
 mod clones;
 mod environment;
+mod error;
 mod journal;
 mod rescue;
 mod summaries;
@@ -18,7 +19,7 @@ use async_trait::async_trait;
 use dormouse_base::{KeyedGuard, KeyedLock, SandboxId, UserId};
 use dormouse_chat::Chat;
 use dormouse_memory::{Memories, Memory, MemoryKey};
-use dormouse_sandbox::{Lease, MemoryGrant, MemorySync, MemorySyncError, Spec};
+use dormouse_sandbox::{HookError, Lease, MemoryGrant, MemorySync, Spec};
 use dormouse_secrets::Secrets;
 use dormouse_store::{Store, Table};
 use jiff::tz::TimeZone;
@@ -28,6 +29,7 @@ use tokio::sync::Notify;
 pub use self::clones::ARRIVAL_TIMEOUT;
 use self::clones::{Occasion, Synced};
 pub use self::environment::plain_endpoint;
+pub(crate) use self::error::MemorySyncError;
 pub use self::summaries::ModelSummariser;
 use crate::error::Error;
 
@@ -206,23 +208,24 @@ impl AgentMemory {
 
 #[async_trait]
 impl MemorySync for AgentMemory {
-    async fn arrive(&self, lease: &Lease, is_saved: bool) -> Result<(), MemorySyncError> {
+    async fn arrive(&self, lease: &Lease, is_saved: bool) -> Result<(), HookError> {
         if let Some(memory) = self.memory_of(lease) {
             memory.drop_credentials();
         }
         if is_saved {
-            self.refresh(lease).await
+            self.refresh(lease).await?;
         } else {
-            self.sync(lease, Occasion::Arriving).await
+            self.sync(lease, Occasion::Arriving).await?;
         }
+        Ok(())
     }
 
-    async fn save(&self, lease: &Lease) -> Result<bool, MemorySyncError> {
-        self.save_before_stopping(lease).await
+    async fn save(&self, lease: &Lease) -> Result<bool, HookError> {
+        Ok(self.save_before_stopping(lease).await?)
     }
 
-    async fn save_or_keep(&self, lease: &Lease) -> Result<Option<String>, MemorySyncError> {
-        self.save_or_keep_as(lease, &lease.sandbox.id).await
+    async fn save_or_keep(&self, lease: &Lease) -> Result<Option<String>, HookError> {
+        Ok(self.save_or_keep_as(lease, &lease.sandbox.id).await?)
     }
 
     fn disk_is_kept(&self, owner: &UserId, notice: String) {

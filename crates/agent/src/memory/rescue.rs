@@ -10,12 +10,13 @@ use bytes::Bytes;
 use dormouse_base::SandboxId;
 use dormouse_link::message::{FailureKind, Transfer};
 use dormouse_memory::{Memory, Unsaved};
-use dormouse_sandbox::{Download, Error as SandboxError, Lease, MemorySyncError};
+use dormouse_sandbox::{Download, Error as SandboxError, Lease};
 use futures_util::stream;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::AgentMemory;
 use super::clones::{self, Occasion};
+use super::error::MemorySyncError;
 use crate::error::Result;
 
 const CLONE_PATH: &str = "/memory";
@@ -55,9 +56,7 @@ impl AgentMemory {
     async fn save_everything(&self, lease: &Lease) -> Result<(), MemorySyncError> {
         let is_all_saved = self.save_before_stopping(lease).await?;
         if !is_all_saved {
-            return Err(MemorySyncError(
-                "it was on another branch or in a stash".into(),
-            ));
+            return Err(MemorySyncError::WorkSetAside);
         }
         Ok(())
     }
@@ -72,14 +71,13 @@ impl AgentMemory {
         let Some(memory) = self.memory_of(lease) else {
             return Ok(None);
         };
-        let copying = copy_out(lease, &memory, origin, &reason.0);
+        let reason = reason.to_string();
+        let copying = copy_out(lease, &memory, origin, &reason);
         let Ok(copied) = tokio::time::timeout(COPY_TIMEOUT, copying).await else {
             let seconds = COPY_TIMEOUT.as_secs();
-            return Err(MemorySyncError(format!(
-                "copying it out took over {seconds} s"
-            )));
+            return Err(MemorySyncError::CopyOutTimeout { seconds });
         };
-        let Some(unsaved) = copied.map_err(|error| MemorySyncError(error.chain()))? else {
+        let Some(unsaved) = copied.map_err(|error| MemorySyncError::CopyOut(error.chain()))? else {
             return Ok(None);
         };
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use dormouse_base::CallId;
-use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Role, Tool};
+use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Role, Tool};
 use serde_json::json;
 
 use super::{Toolbox, unknown_action};
@@ -48,7 +48,7 @@ impl Namespace for Account {
         _call: &CallId,
         action: &str,
         _input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         let toolbox = &self.0;
         match action {
             "show" => show(toolbox, caller).await,
@@ -58,7 +58,7 @@ impl Namespace for Account {
     }
 }
 
-async fn show(toolbox: &Toolbox, caller: &Caller) -> Result<Output, Failure> {
+async fn show(toolbox: &Toolbox, caller: &Caller) -> Result<Output, FailureMessage> {
     let user = user_name(toolbox, caller).await?;
     Ok(Output::json(json!({
         "agent": caller.agent,
@@ -73,19 +73,19 @@ async fn show(toolbox: &Toolbox, caller: &Caller) -> Result<Output, Failure> {
 /// The name of the person that the caller works for.
 ///
 /// A sandbox that has no chat is not told the owner's name.
-async fn user_name(toolbox: &Toolbox, caller: &Caller) -> Result<Option<String>, Failure> {
+async fn user_name(toolbox: &Toolbox, caller: &Caller) -> Result<Option<String>, FailureMessage> {
     if let Some(end_user) = &caller.end_user {
         return Ok(Some(end_user.to_string()));
     }
     if caller.role == Role::Sandbox {
         return Ok(None);
     }
-    // `?` turns any error into a `Failure`, whose text the caller reads.
+    // `?` turns any error into a `FailureMessage`, whose text the caller reads.
     let owner = toolbox.context.store.user(&caller.owner).await?;
     Ok(Some(owner.name))
 }
 
-async fn usage(toolbox: &Toolbox, caller: &Caller) -> Result<Output, Failure> {
+async fn usage(toolbox: &Toolbox, caller: &Caller) -> Result<Output, FailureMessage> {
     let (limit, used) = toolbox.context.sandboxes.quota(&caller.owner).await?;
     Ok(Output::json(json!({
         "limit": limit,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_chat::{Chat, Latest, PARENT, root_of};
-use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Rate, Role, Tool};
+use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Rate, Role, Tool};
 use serde::Serialize;
 use serde_json::json;
 
@@ -78,7 +78,7 @@ impl Namespace for AgentMessages {
         call: &CallId,
         action: &str,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         let chat = self.toolbox.chat(caller).await?;
         match action {
             "list" => self.list(&chat).await,
@@ -103,7 +103,7 @@ impl AgentMessages {
         Self { toolbox, rate }
     }
 
-    async fn list(&self, chat: &Chat) -> Result<Output, Failure> {
+    async fn list(&self, chat: &Chat) -> Result<Output, FailureMessage> {
         let context = &self.toolbox.context;
         let tree = context.chats.tree(chat).await?;
         let mut agents = Vec::new();
@@ -129,7 +129,7 @@ impl AgentMessages {
         recipient: &str,
         call: &CallId,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         let context = &self.toolbox.context;
         self.count_message(from)?;
         let to = context.chats.relative(from, recipient).await?;
@@ -138,7 +138,12 @@ impl AgentMessages {
         Ok(receipt("Sent.", &to))
     }
 
-    async fn start(&self, parent: &Chat, call: &CallId, input: &Input) -> Result<Output, Failure> {
+    async fn start(
+        &self,
+        parent: &Chat,
+        call: &CallId,
+        input: &Input,
+    ) -> Result<Output, FailureMessage> {
         let context = &self.toolbox.context;
         self.count_message(parent)?;
         let task_agent = tasks::start(context, parent, input.text("name")).await?;
@@ -155,13 +160,13 @@ impl AgentMessages {
         ))
     }
 
-    async fn stop(&self, chat: &Chat, name: &str) -> Result<Output, Failure> {
+    async fn stop(&self, chat: &Chat, name: &str) -> Result<Output, FailureMessage> {
         tasks::stop(&self.toolbox.context, chat, name).await?;
         Ok(Output::new("Stopped.", json!({"name": name})))
     }
 
     /// Counts a message from `chat`, and fails if its tree of agents has sent too many.
-    fn count_message(&self, chat: &Chat) -> Result<(), Failure> {
+    fn count_message(&self, chat: &Chat) -> Result<(), FailureMessage> {
         if self.rate.admits(root_of(chat)) {
             return Ok(());
         }

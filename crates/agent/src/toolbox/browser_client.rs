@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use dormouse_base::{ApprovalId, CallId, ChatId};
 use dormouse_browser::{Agent, Client, Error, Principal, Step};
 use dormouse_chat::{Question, root_of};
-use dormouse_tools::{Caller, Failure, File, Input, Output, Rate, Role, Tool, markdown_of};
+use dormouse_tools::{Caller, FailureMessage, File, Input, Output, Rate, Role, Tool, markdown_of};
 
 use super::{HOUR, Toolbox};
 use crate::files;
@@ -66,7 +66,7 @@ impl<'a> BrowserClient<'a> {
         toolbox: &'a Toolbox,
         caller: &'a Caller,
         call: &'a CallId,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, FailureMessage> {
         Ok(Self {
             toolbox,
             caller,
@@ -81,7 +81,7 @@ impl<'a> BrowserClient<'a> {
     }
 
     /// Carries out an action on a page. The browser crate parses the action and its arguments.
-    pub async fn step(&self, action: &str, input: &Input) -> Result<Output, Failure> {
+    pub async fn step(&self, action: &str, input: &Input) -> Result<Output, FailureMessage> {
         let mut arguments = input.arguments.clone();
         arguments["action"] = action.into();
         let mut step: Step = serde_json::from_value(arguments)?;
@@ -132,7 +132,7 @@ impl<'a> BrowserClient<'a> {
 }
 
 /// The caller as an agent, if it calls from a sandbox.
-fn agent_of(toolbox: &Toolbox, caller: &Caller) -> Result<Option<Agent>, Failure> {
+fn agent_of(toolbox: &Toolbox, caller: &Caller) -> Result<Option<Agent>, FailureMessage> {
     let Some(id) = &caller.sandbox else {
         return Ok(None);
     };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_browser::{Client, Guidance, Principal, Record};
-use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Tool};
+use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Tool};
 
 use super::browser_client::{BrowserClient, personal_for_sandboxes};
 use super::{Toolbox, unknown_action};
@@ -51,7 +51,7 @@ impl Namespace for BrowserGuidance {
         call: &CallId,
         action: &str,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         let guidance = &self.0.browsers.guidance;
         let client = BrowserClient::new(&self.0, caller, call)?;
         match action {
@@ -66,7 +66,7 @@ async fn record(
     guidance: &Guidance,
     principal: &Principal,
     input: &Input,
-) -> Result<Output, Failure> {
+) -> Result<Output, FailureMessage> {
     let record: Record = serde_json::from_value(input.arguments.clone())?;
     let outcome = guidance.record(principal, record).await?;
     Ok(Output::new(outcome.text, outcome.value))
@@ -76,7 +76,7 @@ async fn search(
     guidance: &Guidance,
     principal: &Principal,
     input: &Input,
-) -> Result<Output, Failure> {
+) -> Result<Output, FailureMessage> {
     let query = input.text("query");
     let profile = input.maybe("profile");
     let outcome = guidance.search(principal, query, profile).await?;

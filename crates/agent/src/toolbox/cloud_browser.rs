@@ -8,7 +8,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_tools::Effect::{self, Read, Write};
-use dormouse_tools::{Caller, Failure, Input, Namespace, Output, Tool};
+use dormouse_tools::{Caller, FailureMessage, Input, Namespace, Output, Tool};
 
 use super::Toolbox;
 use super::browser_client::{BrowserClient, on_page, personal_for_sandboxes};
@@ -37,7 +37,7 @@ impl Namespace for CloudBrowser {
         call: &CallId,
         action: &str,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         let client = BrowserClient::new(&self.0, caller, call)?;
         let mut output = client.step(action, input).await?;
         if input.flag("attach") {

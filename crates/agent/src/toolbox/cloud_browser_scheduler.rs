@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use dormouse_api::browser::NewLease;
 use dormouse_base::{CallId, LeaseId};
 use dormouse_browser::{Browsers, Client};
-use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Tool};
+use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Tool};
 use serde_json::json;
 
 use super::browser_client::{BrowserClient, personal_for_sandboxes, with_lease};
@@ -64,7 +64,7 @@ impl Namespace for Scheduler {
         call: &CallId,
         action: &str,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         let browsers = &self.0.browsers;
         let client = BrowserClient::new(&self.0, caller, call)?;
         match action {
@@ -90,7 +90,7 @@ async fn acquire(
     browsers: &Arc<Browsers>,
     client: &BrowserClient<'_>,
     input: &Input,
-) -> Result<Output, Failure> {
+) -> Result<Output, FailureMessage> {
     let wanted: NewLease = serde_json::from_value(input.arguments.clone())?;
     let lease = browsers
         .acquire(client.principal(), client.agent(), wanted)
@@ -113,7 +113,7 @@ fn extend(
     browsers: &Browsers,
     client: &BrowserClient<'_>,
     input: &Input,
-) -> Result<Output, Failure> {
+) -> Result<Output, FailureMessage> {
     let id = input.maybe("lease").map(LeaseId::from);
     let minutes = input.number("minutes");
     let lease = browsers.extend(client.principal(), client.agent(), id.as_ref(), minutes)?;
@@ -121,7 +121,7 @@ fn extend(
     Ok(Output::new(text, json!(lease)))
 }
 
-async fn list(browsers: &Browsers, client: &BrowserClient<'_>) -> Result<Output, Failure> {
+async fn list(browsers: &Browsers, client: &BrowserClient<'_>) -> Result<Output, FailureMessage> {
     let leases = browsers.leases(client.principal(), client.agent());
     let leases: Vec<_> = leases.into_iter().map(|lease| lease.describe()).collect();
     // Only the names are shown, since where the user has been is not for every agent to know.
@@ -134,7 +134,7 @@ async fn release(
     browsers: &Browsers,
     client: &BrowserClient<'_>,
     input: &Input,
-) -> Result<Output, Failure> {
+) -> Result<Output, FailureMessage> {
     let id = input.maybe("lease").map(LeaseId::from);
     let released = browsers
         .release(client.principal(), client.agent(), id.as_ref())

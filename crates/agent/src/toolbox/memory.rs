@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_memory::{Author, Memory, MemoryKey};
-use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Role, Tool};
+use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Role, Tool};
 use serde_json::{Value, json};
 
 use super::{Toolbox, unknown_action};
@@ -57,7 +57,7 @@ impl Namespace for Notes {
         _call: &CallId,
         action: &str,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         let memory = memory_of(&self.0, caller).await?;
         match action {
             "list" => list(&memory, input).await,
@@ -69,7 +69,7 @@ impl Namespace for Notes {
     }
 }
 
-async fn list(memory: &Memory, input: &Input) -> Result<Output, Failure> {
+async fn list(memory: &Memory, input: &Input) -> Result<Output, FailureMessage> {
     let mut names = Vec::new();
     for entry in memory.folder(path_in_memory(input)).await? {
         let suffix = if entry.is_folder { "/" } else { "" };
@@ -78,7 +78,7 @@ async fn list(memory: &Memory, input: &Input) -> Result<Output, Failure> {
     Ok(Output::new(names.join("\n"), json!(names)))
 }
 
-async fn read(memory: &Memory, input: &Input) -> Result<Output, Failure> {
+async fn read(memory: &Memory, input: &Input) -> Result<Output, FailureMessage> {
     let name = path_in_memory(input);
     let is_path = memory.file(name).await.is_ok();
     let path = if is_path {
@@ -97,7 +97,7 @@ async fn read(memory: &Memory, input: &Input) -> Result<Output, Failure> {
     Ok(Output::new(text, value))
 }
 
-async fn search(memory: &Memory, input: &Input) -> Result<Output, Failure> {
+async fn search(memory: &Memory, input: &Input) -> Result<Output, FailureMessage> {
     let hits = memory.search(input.text("query"), limit(input)).await?;
     let described = hits
         .iter()
@@ -106,7 +106,7 @@ async fn search(memory: &Memory, input: &Input) -> Result<Output, Failure> {
     Ok(Output::list(described, "No note matches."))
 }
 
-async fn write(memory: &Memory, caller: &Caller, input: &Input) -> Result<Output, Failure> {
+async fn write(memory: &Memory, caller: &Caller, input: &Input) -> Result<Output, FailureMessage> {
     let author = match caller.agent.as_deref().or(caller.sandbox.as_deref()) {
         Some(name) => Author::Agent(name),
         None => Author::Person("owner"),
@@ -143,7 +143,7 @@ impl Namespace for Observations {
         _call: &CallId,
         action: &str,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         let memory = memory_of(&self.0, caller).await?;
         match action {
             "search" => search_observations(&memory, input).await,
@@ -152,7 +152,7 @@ impl Namespace for Observations {
     }
 }
 
-async fn search_observations(memory: &Memory, input: &Input) -> Result<Output, Failure> {
+async fn search_observations(memory: &Memory, input: &Input) -> Result<Output, FailureMessage> {
     let query = input.text("query");
     let limit = limit(input) as usize;
     let mut events = Vec::new();
@@ -177,7 +177,7 @@ fn needing_memory(caller: &Caller, tools: impl IntoIterator<Item = Tool>) -> Vec
 }
 
 /// The memory that a sandbox was given, or that of a key's user, which is made if it is missing.
-async fn memory_of(toolbox: &Toolbox, caller: &Caller) -> Result<Arc<Memory>, Failure> {
+async fn memory_of(toolbox: &Toolbox, caller: &Caller) -> Result<Arc<Memory>, FailureMessage> {
     let memories = &toolbox.context.memory.memories;
     if caller.role != Role::Owner {
         let given = caller.memory.as_ref().and_then(|id| memories.by_id(id));

@@ -24,7 +24,7 @@ use std::time::Duration;
 use dormouse_browser::Browsers;
 use dormouse_chat::Chat;
 use dormouse_sandbox::Sandbox;
-use dormouse_tools::{Caller, Connections, Failure, Namespace, Role, Speech, Tool, Web};
+use dormouse_tools::{Caller, Connections, FailureMessage, Namespace, Role, Speech, Tool, Web};
 
 use crate::chats;
 use crate::context::Context;
@@ -83,7 +83,7 @@ impl Toolbox {
 }
 
 /// The failure for an action that a namespace's `tools` lists and its `call` does not handle.
-fn unknown_action(action: &str) -> Failure {
+fn unknown_action(action: &str) -> FailureMessage {
     format!("there is no action `{action}`").into()
 }
 

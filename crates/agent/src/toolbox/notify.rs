@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use dormouse_base::CallId;
-use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Rate, Role, Tool};
+use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Rate, Role, Tool};
 use serde_json::json;
 
 use super::{HOUR, Toolbox, needing_chat, unknown_action};
@@ -43,7 +43,7 @@ impl Namespace for Notify {
         _call: &CallId,
         action: &str,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         match action {
             "send" => self.send(caller, input).await,
             _ => Err(unknown_action(action)),
@@ -57,7 +57,7 @@ impl Notify {
         Self { toolbox, rate }
     }
 
-    async fn send(&self, caller: &Caller, input: &Input) -> Result<Output, Failure> {
+    async fn send(&self, caller: &Caller, input: &Input) -> Result<Output, FailureMessage> {
         let context = &self.toolbox.context;
         let chat = self.toolbox.chat(caller).await?;
         if !self.rate.admits(&chat.id) {

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_chat::{Chat, Schedule, describe_schedule};
 use dormouse_store::Trigger;
-use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Role, Tool};
+use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Role, Tool};
 use serde_json::{Value, json};
 
 use super::{Toolbox, needing_chat, unknown_action};
@@ -57,7 +57,7 @@ impl Namespace for Schedules {
         _call: &CallId,
         action: &str,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         let context = &self.0.context;
         let chat = self.0.chat(caller).await?;
         match action {
@@ -69,7 +69,7 @@ impl Namespace for Schedules {
     }
 }
 
-async fn add(context: &Context, chat: &Chat, input: &Input) -> Result<Output, Failure> {
+async fn add(context: &Context, chat: &Chat, input: &Input) -> Result<Output, FailureMessage> {
     let users_zone = context.memory.zone(chat);
     let default_zone = users_zone.iana_name().unwrap_or("UTC");
     let schedule = Schedule::new(
@@ -82,13 +82,13 @@ async fn add(context: &Context, chat: &Chat, input: &Input) -> Result<Output, Fa
     Ok(Output::json(describe(added)))
 }
 
-async fn list(context: &Context, chat: &Chat) -> Result<Output, Failure> {
+async fn list(context: &Context, chat: &Chat) -> Result<Output, FailureMessage> {
     let schedules = schedules_of(context, chat).await?;
     let described = schedules.into_iter().map(describe).collect();
     Ok(Output::list(described, "There is no schedule."))
 }
 
-async fn remove(context: &Context, chat: &Chat, id: &str) -> Result<Output, Failure> {
+async fn remove(context: &Context, chat: &Chat, id: &str) -> Result<Output, FailureMessage> {
     let schedules = schedules_of(context, chat).await?;
     let Some(schedule) = schedules.iter().find(|schedule| schedule.id == id) else {
         return Err("this chat has no such schedule".into());
@@ -100,7 +100,10 @@ async fn remove(context: &Context, chat: &Chat, id: &str) -> Result<Output, Fail
     Ok(Output::new("Removed.", json!({"id": id})))
 }
 
-async fn schedules_of(context: &Context, chat: &Chat) -> Result<Vec<Trigger<Schedule>>, Failure> {
+async fn schedules_of(
+    context: &Context,
+    chat: &Chat,
+) -> Result<Vec<Trigger<Schedule>>, FailureMessage> {
     let mut schedules = context.triggers.list::<Schedule>(&chat.owner).await?;
     schedules.retain(|schedule| schedule.chat == chat.id);
     Ok(schedules)

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use dormouse_api::vault::ItemKind;
 use dormouse_base::CallId;
 use dormouse_browser::Client;
-use dormouse_tools::{Caller, Effect, Failure, Input, Namespace, Output, Tool};
+use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Tool};
 use serde_json::json;
 
 use super::browser_client::{BrowserClient, on_page, personal_for_sandboxes};
@@ -41,7 +41,7 @@ impl Namespace for Vault {
         call: &CallId,
         action: &str,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         let toolbox = &self.0;
         let client = BrowserClient::new(toolbox, caller, call)?;
         match action {
@@ -68,7 +68,7 @@ async fn delete(
     toolbox: &Toolbox,
     client: &BrowserClient<'_>,
     input: &Input,
-) -> Result<Output, Failure> {
+) -> Result<Output, FailureMessage> {
     let vault = &toolbox.browsers.vault;
     let deleted = vault.delete(client.principal(), input.text("item")).await?;
     Ok(Output::new("Deleted.", json!(deleted)))
@@ -123,7 +123,7 @@ async fn list(
     toolbox: &Toolbox,
     client: &BrowserClient<'_>,
     input: &Input,
-) -> Result<Output, Failure> {
+) -> Result<Output, FailureMessage> {
     let vault = &toolbox.browsers.vault;
     let kind = kind_argument(input)?;
     let search = input.maybe("search");
@@ -165,7 +165,7 @@ async fn request(
     toolbox: &Toolbox,
     client: &BrowserClient<'_>,
     input: &Input,
-) -> Result<Output, Failure> {
+) -> Result<Output, FailureMessage> {
     let vault = &toolbox.browsers.vault;
     let kind = kind_argument(input)?.unwrap_or_default();
     let url = input.maybe("url");
@@ -204,7 +204,7 @@ async fn update(
     toolbox: &Toolbox,
     client: &BrowserClient<'_>,
     input: &Input,
-) -> Result<Output, Failure> {
+) -> Result<Output, FailureMessage> {
     let vault = &toolbox.browsers.vault;
     let item = input.text("item");
     let name = input.maybe("name");

@@ -151,7 +151,7 @@ impl Grant for SandboxGrant {
 
         let terms = match self.sandbox.read_terms().await {
             Ok(terms) => Arc::new(terms),
-            Err(error) => return Err(TermsUnavailable(error.to_string())),
+            Err(error) => return Err(TermsUnavailable(Box::new(error))),
         };
         cache.terms = Some(terms.clone());
         Ok(terms)

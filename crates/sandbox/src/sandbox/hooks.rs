@@ -38,10 +38,8 @@ pub trait Observer: Send + Sync {
     fn push_guard<'a>(&'a self, sandbox: &'a Sandbox) -> Option<Box<dyn PushGuard + 'a>>;
 }
 
-/// Why a sandbox's clone of its memory could not be synced. The text is for the sandbox's owner.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct MemorySyncError(pub String);
+/// A hook's own error, of which this crate only shows the text, to the sandbox's owner or in a log.
+pub type HookError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Syncs a sandbox's clone of its memory. It is called only for sandboxes that have a memory.
 ///
@@ -51,15 +49,15 @@ pub struct MemorySyncError(pub String);
 pub trait MemorySync: Send + Sync {
     /// Brings the clone up to date after a boot or a wake, before any other caller is let in.
     /// With `is_saved`, the clone is known to have nothing new.
-    async fn arrive(&self, lease: &Lease, is_saved: bool) -> Result<(), MemorySyncError>;
+    async fn arrive(&self, lease: &Lease, is_saved: bool) -> Result<(), HookError>;
 
     /// Saves the clone before the sandbox stops running. Returns false if the clone has further
     /// work that a save does not take.
-    async fn save(&self, lease: &Lease) -> Result<bool, MemorySyncError>;
+    async fn save(&self, lease: &Lease) -> Result<bool, HookError>;
 
     /// Saves the clone before the sandbox is deleted. What cannot be saved is kept on the host,
     /// and then a notice that says so is returned.
-    async fn save_or_keep(&self, lease: &Lease) -> Result<Option<String>, MemorySyncError>;
+    async fn save_or_keep(&self, lease: &Lease) -> Result<Option<String>, HookError>;
 
     /// A sandbox's disk has been kept, since its memory could be neither saved nor copied out.
     fn disk_is_kept(&self, owner: &UserId, notice: String);

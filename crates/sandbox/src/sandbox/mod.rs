@@ -35,7 +35,7 @@ use tokio::time::Instant;
 pub use self::claim::Claim;
 use self::claim::CopySlot;
 pub use self::holds::Hold;
-pub use self::hooks::{Hooks, MemorySync, MemorySyncError, Observer};
+pub use self::hooks::{HookError, Hooks, MemorySync, Observer};
 pub use self::ingress::Visit;
 pub use self::lease::Lease;
 pub use self::memory::KEPT_DISK_LABEL;

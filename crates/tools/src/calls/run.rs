@@ -14,7 +14,7 @@ use super::{Calls, log_status};
 use crate::connections::replaced_message;
 use crate::permission::Listed;
 use crate::reply::{Reader, Reply};
-use crate::tool::{Effect, Failure, Output};
+use crate::tool::{Effect, FailureMessage, Output};
 
 /// How long a caller has to come for a result before its agent is sent a message.
 const COLLECTION_TIME: Duration = Duration::from_secs(10);
@@ -63,10 +63,10 @@ impl Calls {
         let only_reads = tool.tool.effect == Effect::Read;
         let reply = match self.invoke_catching_panics(call, tool).await {
             Ok(reply) => reply,
-            Err(Failure::Unknown(reason)) if !only_reads => {
+            Err(FailureMessage::OutcomeUnknown(reason)) if !only_reads => {
                 return Err(CallError::new(Status::Unknown, reason));
             }
-            Err(Failure::Unknown(reason) | Failure::Failed(reason)) => {
+            Err(FailureMessage::OutcomeUnknown(reason) | FailureMessage::Failed(reason)) => {
                 return Err(CallError::new(Status::Failed, reason));
             }
         };
@@ -83,23 +83,28 @@ impl Calls {
         }
     }
 
-    async fn invoke_catching_panics(&self, call: &Call, tool: &Listed) -> Result<Reply, Failure> {
+    async fn invoke_catching_panics(
+        &self,
+        call: &Call,
+        tool: &Listed,
+    ) -> Result<Reply, FailureMessage> {
         let caught = AssertUnwindSafe(self.invoke(call, tool))
             .catch_unwind()
             .await;
         if call.spec.approval.is_some() {
-            fault::step("tool.made").map_err(|error| Failure::Unknown(error.to_string()))?;
+            fault::step("tool.made")
+                .map_err(|error| FailureMessage::OutcomeUnknown(error.to_string()))?;
         }
         match caught {
             Ok(result) => result,
-            Err(_panic) => Err(Failure::Unknown(
+            Err(_panic) => Err(FailureMessage::OutcomeUnknown(
                 "it met a bug; see the server's log".into(),
             )),
         }
     }
 
     /// Hands a call to its connection or its built-in namespace.
-    async fn invoke(&self, call: &Call, tool: &Listed) -> Result<Reply, Failure> {
+    async fn invoke(&self, call: &Call, tool: &Listed) -> Result<Reply, FailureMessage> {
         let caller = &call.spec.caller;
         let action = &tool.tool.action;
         let input = &call.spec.input;
@@ -109,7 +114,7 @@ impl Calls {
             return self.connections.call(target, action, input, reader).await;
         }
         let Some(namespace) = self.catalog.builtin(&tool.namespace) else {
-            return Err(Failure::Failed(replaced_message(&tool.namespace)));
+            return Err(FailureMessage::Failed(replaced_message(&tool.namespace)));
         };
         let output = namespace.call(caller, &call.id, action, input).await?;
         Ok(Reply::from(output))

@@ -13,7 +13,7 @@ use crate::error::Error;
 use crate::mail;
 use crate::mcp::Session;
 use crate::reply::{ConnectionError, Reader, Reply};
-use crate::tool::{Failure, Input};
+use crate::tool::{FailureMessage, Input};
 
 /// How long the vault waits for a code to come by mail.
 const MAILED_CODE_TIMEOUT_SECONDS: u64 = 90;
@@ -44,7 +44,7 @@ impl Attempt {
         }
     }
 
-    fn into_redacted_result(self, name: &str) -> Result<Reply, Failure> {
+    fn into_redacted_result(self, name: &str) -> Result<Reply, FailureMessage> {
         let redactor = self.redactor;
         match self.result {
             Ok(mut reply) => {
@@ -53,13 +53,13 @@ impl Attempt {
                 Ok(reply)
             }
             Err(ConnectionError::Unknown(reason)) => {
-                Err(Failure::Unknown(redactor.redact(&reason)))
+                Err(FailureMessage::OutcomeUnknown(redactor.redact(&reason)))
             }
             Err(error @ ConnectionError::Unauthorized { .. }) => {
                 let reason = format!("{error}; the owner must connect `{name}` again");
-                Err(Failure::Failed(reason))
+                Err(FailureMessage::Failed(reason))
             }
-            Err(error) => Err(Failure::Failed(redactor.redact(&error.to_string()))),
+            Err(error) => Err(FailureMessage::Failed(redactor.redact(&error.to_string()))),
         }
     }
 }
@@ -71,7 +71,7 @@ impl Connections {
         action: &str,
         input: &Input,
         reader: Reader,
-    ) -> Result<Reply, Failure> {
+    ) -> Result<Reply, FailureMessage> {
         let request = Request {
             target,
             action,
@@ -165,7 +165,7 @@ impl Connections {
 
         let found = match select_ok(searches).await {
             Ok((reply, _other_searches)) => reply.output.value,
-            Err(Failure::Failed(reason) | Failure::Unknown(reason)) => {
+            Err(FailureMessage::Failed(reason) | FailureMessage::OutcomeUnknown(reason)) => {
                 return Err(Error::Outside(format!("no code from {from}: {reason}")));
             }
         };
@@ -179,7 +179,7 @@ impl Connections {
         name: &str,
         spec: &Spec,
         input: &Input,
-    ) -> Result<Reply, Failure> {
+    ) -> Result<Reply, FailureMessage> {
         let identity = spec.identity();
         let target = Target {
             owner,

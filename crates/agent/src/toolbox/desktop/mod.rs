@@ -10,7 +10,7 @@ use dormouse_base::CallId;
 use dormouse_sandbox::Sandbox;
 use dormouse_templates::desktop;
 use dormouse_tools::Effect::{Read, Write};
-use dormouse_tools::{Caller, Failure, File, Input, Namespace, Output, Tool};
+use dormouse_tools::{Caller, FailureMessage, File, Input, Namespace, Output, Tool};
 use serde_json::json;
 
 use self::x11::{Button, Display, Point, Size};
@@ -48,7 +48,7 @@ impl Namespace for Desktop {
         call: &CallId,
         action: &str,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         let Some(sandbox) = self.sandbox_with_desktop(caller) else {
             return Err("your sandbox has no desktop".into());
         };
@@ -128,7 +128,7 @@ impl Desktop {
         caller: &Caller,
         call: &CallId,
         input: &Input,
-    ) -> Result<Output, Failure> {
+    ) -> Result<Output, FailureMessage> {
         let png = display.screenshot().await?;
         let Some(Size { width, height }) = Size::of_png(&png) else {
             return Err("the screen gave no picture".into());
@@ -147,7 +147,7 @@ impl Desktop {
     }
 }
 
-async fn click(display: &Display, input: &Input) -> Result<Output, Failure> {
+async fn click(display: &Display, input: &Input) -> Result<Output, FailureMessage> {
     let point = point_argument(input, "x", "y", display.size().await?)?;
     let button = match input.text("button") {
         "middle" => Button::Middle,
@@ -159,7 +159,7 @@ async fn click(display: &Display, input: &Input) -> Result<Output, Failure> {
     Ok(done())
 }
 
-async fn drag(display: &Display, input: &Input) -> Result<Output, Failure> {
+async fn drag(display: &Display, input: &Input) -> Result<Output, FailureMessage> {
     let screen = display.size().await?;
     let from = point_argument(input, "x", "y", screen)?;
     let to = point_argument(input, "to_x", "to_y", screen)?;
@@ -167,29 +167,29 @@ async fn drag(display: &Display, input: &Input) -> Result<Output, Failure> {
     Ok(done())
 }
 
-async fn focus(display: &Display, input: &Input) -> Result<Output, Failure> {
+async fn focus(display: &Display, input: &Input) -> Result<Output, FailureMessage> {
     let window = input.number("window").unwrap_or_default();
     display.focus(window).await?;
     Ok(done())
 }
 
-async fn launch(display: &Display, input: &Input) -> Result<Output, Failure> {
+async fn launch(display: &Display, input: &Input) -> Result<Output, FailureMessage> {
     display.launch(input.text("command")).await?;
     Ok(done())
 }
 
-async fn move_mouse(display: &Display, input: &Input) -> Result<Output, Failure> {
+async fn move_mouse(display: &Display, input: &Input) -> Result<Output, FailureMessage> {
     let point = point_argument(input, "x", "y", display.size().await?)?;
     display.move_mouse(point).await?;
     Ok(done())
 }
 
-async fn press(display: &Display, input: &Input) -> Result<Output, Failure> {
+async fn press(display: &Display, input: &Input) -> Result<Output, FailureMessage> {
     display.press(input.text("key")).await?;
     Ok(done())
 }
 
-async fn scroll(display: &Display, input: &Input) -> Result<Output, Failure> {
+async fn scroll(display: &Display, input: &Input) -> Result<Output, FailureMessage> {
     let point = point_argument(input, "x", "y", display.size().await?)?;
     let wheel = match input.text("direction") {
         "up" => Button::WheelUp,
@@ -203,7 +203,7 @@ async fn scroll(display: &Display, input: &Input) -> Result<Output, Failure> {
     Ok(done())
 }
 
-async fn type_text(display: &Display, input: &Input) -> Result<Output, Failure> {
+async fn type_text(display: &Display, input: &Input) -> Result<Output, FailureMessage> {
     let mut text = input.text("text").to_owned();
     if text.chars().count() > MAX_TEXT_CHARS {
         return Err("that is over 4,000 letters; write a file instead".into());
@@ -215,7 +215,7 @@ async fn type_text(display: &Display, input: &Input) -> Result<Output, Failure> 
     Ok(done())
 }
 
-async fn windows(display: &Display) -> Result<Output, Failure> {
+async fn windows(display: &Display) -> Result<Output, FailureMessage> {
     let windows = display.windows().await?;
     let described = windows.iter().map(|window| json!(window)).collect();
     Ok(Output::list(described, "No window is open."))
@@ -227,7 +227,7 @@ fn point_argument(
     x_name: &str,
     y_name: &str,
     screen: Size,
-) -> Result<Point, Failure> {
+) -> Result<Point, FailureMessage> {
     let Size { width, height } = screen;
     if let Some(x) = input.number(x_name)
         && let Some(y) = input.number(y_name)

@@ -7,7 +7,7 @@ use std::time::Duration;
 use dormouse_base::new_id;
 use dormouse_link::message::{ByteBuf, Exit, Output, Spawn, Status, Stderr};
 use dormouse_sandbox::Lease;
-use dormouse_tools::Failure;
+use dormouse_tools::FailureMessage;
 use serde::Serialize;
 
 use super::keyboard::{self, Segment};
@@ -120,54 +120,59 @@ impl Display {
         Self { lease }
     }
 
-    pub async fn size(&self) -> Result<Size, Failure> {
+    pub async fn size(&self) -> Result<Size, FailureMessage> {
         let printed = self.run(&["xdotool", "getdisplaygeometry"]).await?;
         let geometry = String::from_utf8_lossy(&printed);
         Size::parse(&geometry).ok_or_else(|| "the screen has no size".into())
     }
 
     /// A PNG of the whole screen, with the mouse's pointer.
-    pub async fn screenshot(&self) -> Result<Vec<u8>, Failure> {
+    pub async fn screenshot(&self) -> Result<Vec<u8>, FailureMessage> {
         self.run(&["scrot", "--pointer", "-"]).await
     }
 
-    pub async fn windows(&self) -> Result<Vec<Window>, Failure> {
+    pub async fn windows(&self) -> Result<Vec<Window>, FailureMessage> {
         let printed = self.run(&["wmctrl", "-lG"]).await?;
         let listing = String::from_utf8_lossy(&printed);
         let windows = listing.lines().filter_map(Window::parse);
         Ok(windows.take(MAX_WINDOWS).collect())
     }
 
-    pub async fn focus(&self, window: u64) -> Result<(), Failure> {
+    pub async fn focus(&self, window: u64) -> Result<(), FailureMessage> {
         self.xdotool(format!("windowactivate {window}")).await
     }
 
     /// Starts a shell command, and does not wait for it to end.
-    pub async fn launch(&self, command: &str) -> Result<(), Failure> {
+    pub async fn launch(&self, command: &str) -> Result<(), FailureMessage> {
         let argv = ["sh", "-c", LAUNCH_SCRIPT, "sh", command];
         self.run(&argv).await?;
         Ok(())
     }
 
-    pub async fn move_mouse(&self, to: Point) -> Result<(), Failure> {
+    pub async fn move_mouse(&self, to: Point) -> Result<(), FailureMessage> {
         self.xdotool(to.mousemove()).await
     }
 
-    pub async fn click(&self, at: Point, button: Button, times: u64) -> Result<(), Failure> {
+    pub async fn click(&self, at: Point, button: Button, times: u64) -> Result<(), FailureMessage> {
         let go_there = at.mousemove();
         let button = button as u8;
         let commands = format!("{go_there} click --repeat {times} {button}");
         self.xdotool(commands).await
     }
 
-    pub async fn scroll(&self, at: Point, wheel: Button, notches: u64) -> Result<(), Failure> {
+    pub async fn scroll(
+        &self,
+        at: Point,
+        wheel: Button,
+        notches: u64,
+    ) -> Result<(), FailureMessage> {
         let go_there = at.mousemove();
         let button = wheel as u8;
         let commands = format!("{go_there} click --repeat {notches} --delay 20 {button}");
         self.xdotool(commands).await
     }
 
-    pub async fn drag(&self, from: Point, to: Point) -> Result<(), Failure> {
+    pub async fn drag(&self, from: Point, to: Point) -> Result<(), FailureMessage> {
         // Toolkits begin a drag at the first motion, and need another to follow it.
         let commands = format!(
             "{} mousedown 1 sleep 0.2 mousemove_relative 10 10 sleep 0.2 {} sleep 0.2 mouseup 1",
@@ -178,13 +183,13 @@ impl Display {
     }
 
     /// Presses a key or a combination, written as people write them.
-    pub async fn press(&self, combination: &str) -> Result<(), Failure> {
+    pub async fn press(&self, combination: &str) -> Result<(), FailureMessage> {
         let keys = keyboard::parse_combination(combination)?;
         let segments = keyboard::segments(combination);
         self.send_keys(&segments[0], "key", &keys).await
     }
 
-    pub async fn type_text(&self, text: &str) -> Result<(), Failure> {
+    pub async fn type_text(&self, text: &str) -> Result<(), FailureMessage> {
         for segment in keyboard::segments(text) {
             self.send_keys(&segment, "type", segment.text).await?;
         }
@@ -197,7 +202,7 @@ impl Display {
         segment: &Segment<'_>,
         command: &str,
         argument: &str,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), FailureMessage> {
         let bindings = segment.bindings();
         if !bindings.is_empty() {
             let mut xmodmap = vec!["xmodmap"];
@@ -216,7 +221,7 @@ impl Display {
     }
 
     /// Runs a chain of xdotool's commands, in which no word has a space.
-    async fn xdotool(&self, commands: String) -> Result<(), Failure> {
+    async fn xdotool(&self, commands: String) -> Result<(), FailureMessage> {
         let mut argv = vec!["xdotool"];
         argv.extend(commands.split(' '));
         self.run(&argv).await?;
@@ -224,7 +229,7 @@ impl Display {
     }
 
     /// Runs a program that must succeed, and returns its standard output.
-    async fn run(&self, argv: &[&str]) -> Result<Vec<u8>, Failure> {
+    async fn run(&self, argv: &[&str]) -> Result<Vec<u8>, FailureMessage> {
         let spawn = Spawn {
             id: new_id('p'),
             argv: argv.iter().copied().map(ByteBuf::from).collect(),
@@ -249,7 +254,7 @@ impl Display {
     }
 }
 
-fn check_exit(exit: &Exit) -> Result<(), Failure> {
+fn check_exit(exit: &Exit) -> Result<(), FailureMessage> {
     // xdotool only warns of a key that it does not know, and still succeeds.
     if exit.stderr_tail.contains("No such key name") {
         return Err("there is no such key".into());
