@@ -5,7 +5,7 @@
 //!
 //! | Module | Step |
 //! |---|---|
-//! | `outlet` | Admits or refuses the connection, by `limits` and `policy` |
+//! | `egress` | Admits or refuses the connection, by `limits` and `policy` |
 //! | `dispatch` | Finds out the protocol, and passes the bytes through or terminates TLS |
 //! | `dial` | Resolves the name, checks the addresses and connects |
 //! | `relay` | Checks each request, swaps its placeholders for `secrets`, and scrubs the reply |
@@ -20,13 +20,13 @@ mod client;
 mod connection;
 mod dial;
 mod dispatch;
+mod egress;
 mod error;
 mod fence;
 mod gateway;
 mod grant;
 mod host;
 mod limits;
-mod outlet;
 mod policy;
 mod refusal;
 mod relay;
@@ -42,6 +42,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 pub use authority::Authority;
 pub use client::{Followed, RedirectError, RequestError, follow_redirects, send_on};
 pub use dial::{Mapped, Network, Permit, Proxy, Routes, SystemNetwork, Upstream};
+pub use egress::Outlet;
 pub use error::Error;
 pub use fence::{
     BRANCH_PREFIX, Baseline, CiFile, Fence, Place, PushGuard, PushRefusal, is_chat_branch,
@@ -50,7 +51,6 @@ pub use gateway::{Gateway, Settings};
 pub use grant::{Grant, Terms, TermsUnavailable};
 pub use host::{Host, HostPattern};
 pub use limits::Limits;
-pub use outlet::Outlet;
 pub use policy::{Groups, HeaderRule, Policy, Ports, Rule};
 pub use secrets::Secret;
 pub use tls::{crypto, parse_roots};

@@ -2,7 +2,7 @@
 //! out. A call through the API joins it at [`Tools::execute`].
 
 mod options;
-mod shown;
+mod response;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use dormouse_store::CallFilter;
 use serde_json::{Value, json};
 
 use self::options::{Options, STDIN};
-pub use self::shown::{Format, Printed, Shown};
+pub use self::response::{Format, Printed, Shown};
 use crate::calls::Call;
 use crate::error::Error;
 use crate::permission::Listed;

@@ -4,8 +4,8 @@ use dormouse_chat::{AcpHarness, AgentSpec, HOME};
 use dormouse_sandbox::Lease;
 use dormouse_templates::HarnessSpec;
 
-use super::caller::Requester;
 use super::error::AcpError;
+use super::requester::Requester;
 use super::{launch, session};
 use crate::error::Error;
 use crate::turn::ProcessCursor;

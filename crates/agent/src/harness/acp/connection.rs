@@ -13,8 +13,8 @@ use serde_json::Value;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::caller::Requester;
 use super::error::{AcpError, Fault};
+use super::requester::Requester;
 use super::rpc::{self, Message, printable};
 use crate::turn::ProcessCursor;
 

@@ -6,14 +6,13 @@
 //! | Step | Modules |
 //! |---|---|
 //! | Start the process, or find it again | [`launch`], [`ahead`] |
-//! | Exchange JSON-RPC messages | [`connection`], [`rpc`], [`caller`] |
+//! | Exchange JSON-RPC messages | [`connection`], [`rpc`], [`requester`] |
 //! | Read what a message holds | [`incoming`], [`extensions`], [`lenient`] |
 //! | Open a session | [`session`] |
 //! | Run a prompt | [`prompt`], [`permissions`], [`recorder`] |
 //! | Turn updates into events | [`translate`], [`signals`] |
 
 mod ahead;
-mod caller;
 mod connection;
 mod error;
 mod extensions;
@@ -23,6 +22,7 @@ mod lenient;
 mod permissions;
 mod prompt;
 mod recorder;
+mod requester;
 mod rpc;
 mod session;
 mod signals;
@@ -33,9 +33,9 @@ use dormouse_sandbox::Lease;
 use dormouse_templates::HarnessSpec;
 
 pub use self::ahead::start_ahead;
-use self::caller::Requester;
 use self::error::{AcpError, Fault};
 use self::prompt::PromptOutcome;
+use self::requester::Requester;
 use crate::error::Error;
 use crate::turn::Turn;
 

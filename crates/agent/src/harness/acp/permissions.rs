@@ -8,9 +8,9 @@ use dormouse_base::ApprovalId;
 use dormouse_chat::{Approve, Event, Outcome, Question, Topic};
 use serde_json::Value;
 
-use super::caller::Requester;
 use super::error::{AcpError, Fault};
 use super::incoming::PermissionRequest;
+use super::requester::Requester;
 use super::{rpc, translate};
 use crate::error::Error;
 use crate::turn::Turn;

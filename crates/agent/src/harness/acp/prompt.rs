@@ -17,11 +17,11 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::caller::Requester;
 use super::connection::{Connection, Line};
 use super::error::{AcpError, Fault, Refusal};
 use super::incoming::{Notification, PermissionRequest, PromptResponse};
 use super::recorder::Recorder;
+use super::requester::Requester;
 use super::rpc::{self, Message};
 use super::{lenient, permissions};
 use crate::error::Error;

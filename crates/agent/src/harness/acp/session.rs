@@ -19,10 +19,10 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::caller::Requester;
 use super::connection::Connection;
 use super::error::{AcpError, Fault};
 use super::incoming::{AgentCapabilities, InitializeResponse, ListSessionsResponse};
+use super::requester::Requester;
 use super::{extensions, launch, lenient};
 use crate::turn::Turn;
 
