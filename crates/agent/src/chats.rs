@@ -62,9 +62,9 @@ pub(crate) async fn draft(
         last_seq: 0,
         title: None,
         latest: None,
-        news_seq: 0,
+        notifiable_seq: 0,
         read_seq: 0,
-        told_seq: 0,
+        notified_seq: 0,
         created_at,
         updated_at: created_at,
     })

@@ -215,8 +215,8 @@ impl Browsers {
         drop(loading);
 
         let pin = self.gateway.leaf_pin();
-        let outlet = agent.map(|agent| agent.sandbox.outlet());
-        Chromium::start(vm, &content, &pin, outlet, self.sandboxes.accelerated()).await
+        let egress = agent.map(|agent| agent.sandbox.egress());
+        Chromium::start(vm, &content, &pin, egress, self.sandboxes.accelerated()).await
     }
 
     /// Lists a new lease, and returns true, unless its user has been erased while it started.

@@ -12,7 +12,7 @@ use crate::dial::{DialRequest, Dialer};
 use crate::policy::{Access, Denial};
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
-use crate::{Host, Io, Terms};
+use crate::{EgressConfig, Host, Io};
 
 pub struct Connection {
     pub sandbox: Arc<Sandbox>,
@@ -47,9 +47,9 @@ impl Connection {
     }
 
     /// The sandbox's current policy and secrets.
-    pub async fn terms(&self) -> Result<Arc<Terms>, Refusal> {
-        let terms = self.sandbox.grant.terms().await;
-        terms.map_err(|error| Refusal::unreachable(&self.host, error))
+    pub async fn egress_config(&self) -> Result<Arc<EgressConfig>, Refusal> {
+        let config = self.sandbox.grant.egress_config().await;
+        config.map_err(|error| Refusal::unreachable(&self.host, error))
     }
 
     /// Turns the policy's denial, if it is one, into a refusal.
@@ -60,26 +60,26 @@ impl Connection {
         }
     }
 
-    pub fn use_one_time_rules(&self, terms: &Terms) {
+    pub fn use_one_time_rules(&self, config: &EgressConfig) {
         self.sandbox
-            .use_one_time_rules(terms, &self.host, self.port);
+            .use_one_time_rules(config, &self.host, self.port);
     }
 
     /// Decides whether the connection may be made at all. It looks up no name.
-    pub async fn admit(&self) -> Result<(Arc<Terms>, Access), Refusal> {
+    pub async fn admit(&self) -> Result<(Arc<EgressConfig>, Access), Refusal> {
         self.dialer().check_literal_address(&self.host, self.port)?;
-        let terms = self.terms().await?;
-        let decision = terms.policy.check_connection(&self.host, self.port);
+        let config = self.egress_config().await?;
+        let decision = config.policy.check_connection(&self.host, self.port);
         let access = self.enforce(decision).await?;
-        Ok((terms, access))
+        Ok((config, access))
     }
 
     /// Whether the current policy allows the connection, as it is being used.
     pub async fn is_still_allowed(&self) -> bool {
-        let Ok(terms) = self.terms().await else {
+        let Ok(config) = self.egress_config().await else {
             return false;
         };
-        let Ok(access) = terms.policy.check_connection(&self.host, self.port) else {
+        let Ok(access) = config.policy.check_connection(&self.host, self.port) else {
             return false;
         };
 
@@ -88,7 +88,7 @@ impl Connection {
             return false;
         }
         state.addresses.iter().all(|&address| {
-            terms
+            config
                 .policy
                 .rule_denying_address(&self.host, address, self.port)
                 .is_none()
@@ -101,9 +101,9 @@ impl Connection {
 
     /// Opens a connection upstream, to an address that both the guard and the policy allow.
     pub async fn dial(&self) -> Result<Box<dyn Io>, Refusal> {
-        let terms = self.terms().await?;
+        let config = self.egress_config().await?;
         let denying_rule = |address: IpAddr| {
-            terms
+            config
                 .policy
                 .rule_denying_address(&self.host, address, self.port)
         };

@@ -16,7 +16,7 @@ use crate::refusal::Refusal;
 use crate::relay::{self, Relay, Transport};
 use crate::sniff::{ClientHello, HANDSHAKE_TIMEOUT, HttpVersion, Protocol, sniff};
 use crate::tap::{IgnoreUncleanEof, Peekable, Tap};
-use crate::{Host, Io, Terms};
+use crate::{EgressConfig, Host, Io};
 
 const COPY_BUFFER: usize = 32 * 1024;
 
@@ -32,14 +32,14 @@ enum Alpn {
 pub async fn carry(
     connection: &Arc<Connection>,
     mut guest: Guest,
-    terms: Arc<Terms>,
+    config: Arc<EgressConfig>,
     access: Access,
 ) -> io::Result<()> {
     let host = &connection.host;
     let port = connection.port;
     let only_http = access == Access::ByRequest || connection.dialer().takes_only_http(host, port);
-    let has_secrets = terms.secrets_for(host).next().is_some();
-    let must_inspect = only_http || has_secrets || terms.policy.inspects(host, port);
+    let has_secrets = config.secrets_for(host).next().is_some();
+    let must_inspect = only_http || has_secrets || config.policy.inspects(host, port);
 
     // Dialing comes first, so that a server may speak first. But where only HTTP may pass, it
     // waits for a request that is allowed.
@@ -49,7 +49,7 @@ pub async fn carry(
             Ok(socket) => Peekable::wrap(socket),
             Err(refusal) => return refuse(connection, guest, refusal).await,
         };
-        let needs_no_check = !must_inspect && terms.policy.is_wide_open(port);
+        let needs_no_check = !must_inspect && config.policy.is_wide_open(port);
         if needs_no_check || !guest_speaks_first(&mut guest, &mut dialed).await? {
             return tunnel(connection, guest, dialed, "tcp").await;
         }
@@ -61,7 +61,7 @@ pub async fn carry(
     if let Protocol::Tls(hello) = &protocol
         && let Some(name) = &hello.server_name
         && name != host
-        && (must_inspect || !may_tunnel_to(connection, &terms, name))
+        && (must_inspect || !may_tunnel_to(connection, &config, name))
     {
         drop(upstream);
         let reason =
@@ -69,7 +69,7 @@ pub async fn carry(
         return refuse(connection, guest, Refusal::forbidden(reason)).await;
     }
     // The connection may last long, and must not keep replaced secrets in memory.
-    drop(terms);
+    drop(config);
 
     let reason = match (protocol, upstream) {
         (Protocol::Tls(hello), upstream) if must_inspect => {
@@ -95,8 +95,8 @@ pub async fn carry(
 }
 
 /// Whether TLS that is not inspected may name `server_name`, which is not the connection's host.
-fn may_tunnel_to(connection: &Connection, terms: &Terms, server_name: &Host) -> bool {
-    match terms.policy.check_connection(server_name, connection.port) {
+fn may_tunnel_to(connection: &Connection, config: &EgressConfig, server_name: &Host) -> bool {
+    match config.policy.check_connection(server_name, connection.port) {
         Ok(access) => access == Access::Whole,
         // An allowed address is allowed under any name that is not denied.
         Err(Denial::NotAllowed(_)) => connection.host.address().is_some(),
@@ -223,8 +223,8 @@ async fn tunnel(
         connection.record_cut();
         return Ok(());
     }
-    if let Ok(terms) = connection.terms().await {
-        connection.use_one_time_rules(&terms);
+    if let Ok(config) = connection.egress_config().await {
+        connection.use_one_time_rules(&config);
     }
     connection
         .record

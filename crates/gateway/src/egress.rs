@@ -16,19 +16,19 @@ use crate::limits::Quota;
 use crate::refusal::Refusal;
 use crate::sandbox::Sandbox;
 use crate::tap::{Meter, Peekable, Tap};
-use crate::{Gateway, Grant, Host, Io, RequestError, dispatch};
+use crate::{EgressGrant, Gateway, Host, Io, RequestError, dispatch};
 
 /// A connection that lasts this long is logged as open, so that it can be seen before its end.
 const LOG_AS_OPEN_AFTER: Duration = Duration::from_secs(1);
 const PIPE_BUFFER: usize = 64 * 1024;
 
-/// A running sandbox's way out.
-pub struct Outlet {
+/// A running sandbox's way out, which serves all of its outbound connections.
+pub struct SandboxEgress {
     sandbox: Arc<Sandbox>,
 }
 
-impl Outlet {
-    pub fn new(gateway: Arc<Gateway>, grant: Arc<dyn Grant>, log: Arc<Log>) -> Arc<Self> {
+impl SandboxEgress {
+    pub fn new(gateway: Arc<Gateway>, grant: Arc<dyn EgressGrant>, log: Arc<Log>) -> Arc<Self> {
         let quota = Quota::new(gateway.limits);
         let sandbox = Arc::new(Sandbox {
             gateway,
@@ -67,7 +67,7 @@ impl Outlet {
             Ok(_) => connection.admit().await,
             Err(refusal) => Err(refusal.clone()),
         };
-        let (terms, access) = match admitted {
+        let (config, access) = match admitted {
             Ok(admitted) => admitted,
             Err(refusal) => return dispatch::refuse(&connection, guest, refusal).await,
         };
@@ -80,7 +80,7 @@ impl Outlet {
             "connection admitted"
         );
         tokio::select! {
-            done = dispatch::carry(&connection, guest, terms, access) => done,
+            done = dispatch::carry(&connection, guest, config, access) => done,
             () = until_revoked(&connection, &mut changes) => Ok(()),
             () = log_as_open(&connection.record) => Ok(()),
         }
@@ -99,24 +99,24 @@ impl Outlet {
     ) -> Result<(), RequestError> {
         let sandbox = &self.sandbox;
         let parsed_host = host.parse::<Host>().map_err(RequestError::malformed)?;
-        let terms = sandbox.grant.terms().await;
-        let terms = terms.map_err(|error| RequestError::Unreachable(error.to_string()))?;
+        let config = sandbox.grant.egress_config().await;
+        let config = config.map_err(|error| RequestError::Unreachable(error.to_string()))?;
 
         let decision = match method {
             Some(method) => {
                 let method = method.parse::<Method>().map_err(RequestError::malformed)?;
-                terms
+                config
                     .policy
                     .check_request(&parsed_host, port, &method, path)
             }
-            None => terms.policy.check_connection(&parsed_host, port),
+            None => config.policy.check_connection(&parsed_host, port),
         };
         if let Err(denial) = decision {
             let refusal = sandbox.report_denial(denial, &parsed_host).await;
             Record::new(&sandbox.log, Kind::Connection, host, port).refuse(&refusal);
             return Err(RequestError::from_refusal(refusal));
         }
-        sandbox.use_one_time_rules(&terms, &parsed_host, port);
+        sandbox.use_one_time_rules(&config, &parsed_host, port);
         Ok(())
     }
 
@@ -130,9 +130,9 @@ impl Outlet {
         let (host, port) = destination(request.uri(), default_port)?;
 
         let (client_end, gateway_end) = tokio::io::duplex(PIPE_BUFFER);
-        let outlet = self.clone();
+        let egress = self.clone();
         let name = host.to_string();
-        tokio::spawn(async move { outlet.serve(&name, port, gateway_end).await });
+        tokio::spawn(async move { egress.serve(&name, port, gateway_end).await });
         if !is_https {
             return send_on(client_end, request).await;
         }

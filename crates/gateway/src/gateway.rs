@@ -17,8 +17,8 @@ use crate::dial::Dialer;
 use crate::policy::CompiledPolicy;
 use crate::secrets::ActiveSecret;
 use crate::{
-    Authority, Error, Groups, Host, Io, Limits, Network, Policy, RequestError, Routes, Rule,
-    Secret, Terms, parse_roots,
+    Authority, EgressConfig, Error, Groups, Host, Io, Limits, Network, Policy, RequestError,
+    Routes, Rule, Secret, parse_roots,
 };
 
 const SEND_TIMEOUT: Duration = Duration::from_secs(30);
@@ -36,7 +36,7 @@ pub struct Settings {
 pub struct Gateway {
     pub(crate) authority: Authority,
     pub(crate) dialer: Arc<Dialer>,
-    /// A TLS client that trusts the gateway's root too, for requests through a sandbox's outlet.
+    /// A TLS client that trusts the gateway's root too, for requests through a sandbox's egress.
     pub(crate) guest_tls: TlsConnector,
     pub(crate) limits: Limits,
     client: Client,
@@ -78,7 +78,7 @@ impl Gateway {
     }
 
     /// Prepares a sandbox's policy and secrets for use on its connections.
-    pub async fn terms(&self, policy: &Policy, secrets: Vec<Secret>) -> Terms {
+    pub async fn compile_config(&self, policy: &Policy, secrets: Vec<Secret>) -> EgressConfig {
         let mut secret_hosts = Vec::new();
         for secret in &secrets {
             // A fenced secret opens no host: the policy names the paths that it is for.
@@ -88,7 +88,7 @@ impl Gateway {
         }
         let policy = CompiledPolicy::new(policy, &secret_hosts, &self.exempt, &self.groups).await;
         let secrets = secrets.into_iter().map(ActiveSecret::new).collect();
-        Terms { policy, secrets }
+        EgressConfig { policy, secrets }
     }
 
     /// Whether a sandbox with no secret could meet the gateway's certificates on a connection that

@@ -1,4 +1,4 @@
-//! What the gateway knows of a sandbox. The crate that owns sandboxes implements [`Grant`].
+//! What the gateway knows of a sandbox. The crate that owns sandboxes implements [`EgressGrant`].
 
 use std::sync::Arc;
 
@@ -11,14 +11,15 @@ use crate::{Host, Io, PushGuard, Rule};
 
 /// One sandbox, as the gateway sees it.
 #[async_trait]
-pub trait Grant: Send + Sync {
+pub trait EgressGrant: Send + Sync {
     /// The name by which the sandbox's owner refers to it in a command.
     fn name(&self) -> &str;
 
-    /// The sandbox's current terms. They are read at each request, so a change counts at once.
-    async fn terms(&self) -> Result<Arc<Terms>, TermsUnavailable>;
+    /// The sandbox's current policy and secrets. They are read at each request, so a change counts
+    /// at once.
+    async fn egress_config(&self) -> Result<Arc<EgressConfig>, EgressConfigError>;
 
-    /// A channel that changes whenever the terms may have changed.
+    /// A channel that changes whenever the policy or the secrets may have changed.
     fn changes(&self) -> watch::Receiver<()>;
 
     /// Tells the owner that a request with a secret went wrong upstream. Programs often hide that.
@@ -45,19 +46,19 @@ pub trait Grant: Send + Sync {
     async fn serve(&self, _host: &str, _guest: Box<dyn Io>) {}
 }
 
-/// A sandbox's policy or secrets cannot be read. This holds the [`Grant`]'s own error, whose text
-/// the guest is shown.
+/// A sandbox's policy or secrets cannot be read. This holds the [`EgressGrant`]'s own error, whose
+/// text the guest is shown.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
-pub struct TermsUnavailable(pub Box<dyn std::error::Error + Send + Sync>);
+pub struct EgressConfigError(pub Box<dyn std::error::Error + Send + Sync>);
 
-/// A sandbox's policy and secrets at one moment. [`crate::Gateway::terms`] makes them.
-pub struct Terms {
+/// A sandbox's policy and secrets at one moment. [`crate::Gateway::compile_config`] makes it.
+pub struct EgressConfig {
     pub(crate) policy: CompiledPolicy,
     pub(crate) secrets: Vec<ActiveSecret>,
 }
 
-impl Terms {
+impl EgressConfig {
     /// The secrets that may be sent to `host`.
     pub(crate) fn secrets_for<'a>(
         &'a self,

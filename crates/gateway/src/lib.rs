@@ -1,7 +1,7 @@
 //! Everything that leaves a sandbox: policy, the guarded dialer, TLS, secrets and the audit log.
 //!
-//! A running sandbox has an [`Outlet`], and its [`Grant`] is all that the gateway knows of it.
-//! Each connection arrives with the name that the guest looked up, and takes these steps:
+//! A running sandbox has a [`SandboxEgress`], and its [`EgressGrant`] is all that the gateway knows
+//! of it. Each connection arrives with the name that the guest looked up, and takes these steps:
 //!
 //! | Module | Step |
 //! |---|---|
@@ -42,13 +42,13 @@ use tokio::io::{AsyncRead, AsyncWrite};
 pub use authority::Authority;
 pub use client::{Followed, RedirectError, RequestError, follow_redirects, send_on};
 pub use dial::{Mapped, Network, Permit, Proxy, Routes, SystemNetwork, Upstream};
-pub use egress::Outlet;
+pub use egress::SandboxEgress;
 pub use error::Error;
 pub use fence::{
     BRANCH_PREFIX, Baseline, CiFile, Fence, Place, PushGuard, PushRefusal, is_chat_branch,
 };
 pub use gateway::{Gateway, Settings};
-pub use grant::{Grant, Terms, TermsUnavailable};
+pub use grant::{EgressConfig, EgressConfigError, EgressGrant};
 pub use host::{Host, HostPattern};
 pub use limits::Limits;
 pub use policy::{Groups, HeaderRule, Policy, Ports, Rule};

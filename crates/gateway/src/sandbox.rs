@@ -6,11 +6,11 @@ use crate::audit::Log;
 use crate::limits::Quota;
 use crate::policy::Denial;
 use crate::refusal::Refusal;
-use crate::{Gateway, Grant, Host, Terms};
+use crate::{EgressConfig, EgressGrant, Gateway, Host};
 
 pub struct Sandbox {
     pub gateway: Arc<Gateway>,
-    pub grant: Arc<dyn Grant>,
+    pub grant: Arc<dyn EgressGrant>,
     pub log: Arc<Log>,
     pub quota: Quota,
 }
@@ -26,8 +26,8 @@ impl Sandbox {
     }
 
     /// Tells the grant that its one-time rules for this host and port are being used.
-    pub fn use_one_time_rules(&self, terms: &Terms, host: &Host, port: u16) {
-        for rule in terms.policy.one_time_rules(host, port) {
+    pub fn use_one_time_rules(&self, config: &EgressConfig, host: &Host, port: u16) {
+        for rule in config.policy.one_time_rules(host, port) {
             self.grant.used_once(rule);
         }
     }

@@ -70,7 +70,7 @@ impl Acting {
     }
 
     /// Names the memory of the user, or of the end user for whom they act.
-    pub fn principal(&self) -> dormouse_memory::MemoryKey {
+    pub fn memory_key(&self) -> dormouse_memory::MemoryKey {
         dormouse_memory::MemoryKey {
             owner: self.user.id.clone(),
             owner_name: self.user.name.clone(),
@@ -93,9 +93,9 @@ impl<S: NodeState> FromRequestParts<S> for Acting {
 }
 
 /// A user who acts for themselves. A request that names an end user is refused.
-pub struct Caller(pub User);
+pub struct ActingAsSelf(pub User);
 
-impl<S: NodeState> FromRequestParts<S> for Caller {
+impl<S: NodeState> FromRequestParts<S> for ActingAsSelf {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
@@ -134,7 +134,7 @@ impl<S: NodeState> FromRequestParts<S> for OwnMemory {
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
         let acting = Acting::from_request_parts(parts, state).await?;
-        let memory = state.node().memories.get(&acting.principal()).await?;
+        let memory = state.node().memories.get(&acting.memory_key()).await?;
         Ok(Self(memory, acting.user.name))
     }
 }
@@ -155,7 +155,7 @@ impl<S: NodeState> FromRequestParts<S> for Operator {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        let Caller(user) = Caller::from_request_parts(parts, state).await?;
+        let ActingAsSelf(user) = ActingAsSelf::from_request_parts(parts, state).await?;
         Self::check(&user)
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use dormouse_api::chat::{self as api, Approve};
 use dormouse_api::tools::{ToolRules, Verdict};
 use dormouse_base::UserId;
-use dormouse_tools::Listed;
+use dormouse_tools::ToolWithPermission;
 
 use crate::{Error, Node, Result, tool_calls};
 
@@ -21,7 +21,7 @@ const ASYNC_NAMESPACE: &str = "async";
 
 /// The tools that an agent's owner has, and the agent's rules for calling them.
 pub struct AgentTools {
-    pub tools: Vec<Listed>,
+    pub tools: Vec<ToolWithPermission>,
     pub rules: ToolRules,
 }
 

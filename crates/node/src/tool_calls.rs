@@ -3,11 +3,11 @@
 use dormouse_api::tools::ToolCall;
 use dormouse_api::units::timestamp;
 use dormouse_base::UserId;
-use dormouse_tools::{Call, Caller, Role};
+use dormouse_tools::{Call, Role, ToolCaller};
 
 /// A user who calls tools directly, from no sandbox and no chat.
-pub fn owner_as_caller(owner: UserId) -> Caller {
-    Caller {
+pub fn owner_as_caller(owner: UserId) -> ToolCaller {
+    ToolCaller {
         owner,
         end_user: None,
         role: Role::Owner,

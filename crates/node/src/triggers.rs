@@ -12,14 +12,14 @@ use crate::credentials::Credential;
 use crate::{Error, Node, Result, end_users};
 
 /// A schedule or a webhook, with the end user of its chat.
-pub struct Listed<T> {
+pub struct TriggerWithEndUser<T> {
     pub trigger: Trigger<T>,
     pub end_user: Option<EndUserId>,
 }
 
 /// A new webhook, with the secret that signs its deliveries.
 pub struct AddedWebhook {
-    pub webhook: Listed<Webhook>,
+    pub webhook: TriggerWithEndUser<Webhook>,
     pub secret: String,
 }
 
@@ -28,11 +28,11 @@ pub async fn list<T: TriggerSpec>(
     node: &Node,
     owner: &UserId,
     end_user: Option<&EndUserId>,
-) -> Result<Vec<Listed<T>>> {
+) -> Result<Vec<TriggerWithEndUser<T>>> {
     let all = node.agent.triggers.list_with_end_users::<T>(owner).await?;
     let visible = all
         .into_iter()
-        .map(|(trigger, end_user)| Listed { trigger, end_user })
+        .map(|(trigger, end_user)| TriggerWithEndUser { trigger, end_user })
         .filter(|listed| end_users::is_visible(end_user, listed.end_user.as_ref()))
         .collect();
     Ok(visible)
@@ -63,10 +63,10 @@ pub async fn add_schedule(
     chat: &Chat,
     issuer: &Credential,
     schedule: Schedule,
-) -> Result<Listed<Schedule>> {
+) -> Result<TriggerWithEndUser<Schedule>> {
     record_sender(node, chat, issuer).await?;
     let trigger = dormouse_agent::triggers::add_schedule(&node.agent, chat, schedule).await?;
-    Ok(Listed {
+    Ok(TriggerWithEndUser {
         trigger,
         end_user: chat.spec.end_user.clone(),
     })
@@ -109,7 +109,7 @@ pub async fn add_webhook(
         .await?;
 
     let secret = node.agent.webhooks.secret(&trigger.id);
-    let webhook = Listed {
+    let webhook = TriggerWithEndUser {
         trigger,
         end_user: chat.spec.end_user.clone(),
     };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dormouse_gateway::Outlet;
+use dormouse_gateway::SandboxEgress;
 use dormouse_link::Link;
 use dormouse_link::message::{self, Dial};
 use tokio::task::JoinSet;
@@ -12,16 +12,16 @@ use tracing::Instrument;
 const MAX_DIAL_BYTES: usize = 1024;
 
 /// Serves connections until the link ends, and returns that as the reason to end the machine.
-pub async fn forward(outlet: Arc<Outlet>, link: Link) -> String {
+pub async fn forward(egress: Arc<SandboxEgress>, link: Link) -> String {
     let mut connections = JoinSet::new();
     while let Some(mut stream) = link.accept().await {
         // Finished tasks stay in the set until they are joined.
         while connections.try_join_next().is_some() {}
 
-        let outlet = outlet.clone();
+        let egress = egress.clone();
         let connection = async move {
             let Dial { host, port } = message::receive_within(&mut stream, MAX_DIAL_BYTES).await?;
-            outlet.serve(&host, port, stream).await
+            egress.serve(&host, port, stream).await
         };
         connections.spawn(connection.in_current_span());
     }

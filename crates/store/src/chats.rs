@@ -21,12 +21,13 @@ pub struct ChatRow<T> {
     pub title: Option<String>,
     /// What was last said or asked, as JSON.
     pub latest: Option<String>,
-    /// The number of the last event that was news to the owner.
-    pub news_seq: i64,
+    /// The number of the last event that called for a notification. Its column is `news_seq`.
+    pub notifiable_seq: i64,
     /// The number of the last event that the owner has read.
     pub read_seq: i64,
-    /// The number of the last event that the owner's devices were notified of.
-    pub told_seq: i64,
+    /// The number of the last event that the owner's devices were notified of. Its column is
+    /// `told_seq`.
+    pub notified_seq: i64,
     pub created_at: i64,
     pub updated_at: i64,
 }
@@ -62,9 +63,9 @@ fn chat_from_row<T: DeserializeOwned>(row: &SqliteRow) -> Result<ChatRow<T>> {
         last_seq: row.try_get("last_seq")?,
         title: row.try_get("title")?,
         latest: row.try_get("latest")?,
-        news_seq: row.try_get("news_seq")?,
+        notifiable_seq: row.try_get("news_seq")?,
         read_seq: row.try_get("read_seq")?,
-        told_seq: row.try_get("told_seq")?,
+        notified_seq: row.try_get("told_seq")?,
         created_at: row.try_get("created_at")?,
         updated_at: row.try_get("updated_at")?,
     })

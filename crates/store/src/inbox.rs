@@ -28,7 +28,7 @@ impl Store {
     }
 
     /// Records that the owner's devices have been notified of the chat's events up to `seq`.
-    pub async fn mark_chat_told(&self, id: &ChatId, seq: i64) -> Result<()> {
+    pub async fn mark_chat_notified(&self, id: &ChatId, seq: i64) -> Result<()> {
         sqlx::query("UPDATE chats SET told_seq = $2 WHERE id = $1 AND told_seq < $2")
             .bind(id)
             .bind(seq)
@@ -37,8 +37,8 @@ impl Store {
         Ok(())
     }
 
-    /// Returns every user's chats with news that has been neither read nor pushed.
-    pub async fn chats_with_untold_news(&self) -> Result<Vec<ChatId>> {
+    /// Returns every user's chats with a notifiable event that has been neither read nor pushed.
+    pub async fn chats_with_notifications_due(&self) -> Result<Vec<ChatId>> {
         let sql = "SELECT id FROM chats WHERE news_seq > read_seq AND news_seq > told_seq";
         let chats = sqlx::query_scalar(sql).fetch_all(&self.readers).await?;
         Ok(chats)
@@ -48,14 +48,15 @@ impl Store {
 impl Transaction {
     /// Stores what was said in the chat's newest event.
     ///
-    /// If that is not news, the owner has just acted in the chat, so the chat is marked as read.
+    /// If that needs no notification, the owner has just acted in the chat, so the chat is marked
+    /// as read.
     pub async fn set_chat_latest(
         &mut self,
         id: &ChatId,
         latest: &impl Serialize,
-        is_news: bool,
+        needs_notification: bool,
     ) -> Result<()> {
-        let sql = if is_news {
+        let sql = if needs_notification {
             "UPDATE chats SET latest = $2, updated_at = $3, news_seq = last_seq WHERE id = $1"
         } else {
             "UPDATE chats SET latest = $2, updated_at = $3, read_seq = last_seq WHERE id = $1"
@@ -69,7 +70,7 @@ impl Transaction {
         Ok(())
     }
 
-    /// Stores what was said last, without marking the chat as read or as having news.
+    /// Stores what was said last, without marking the chat as read or making a notification due.
     pub async fn set_chat_latest_quietly(
         &mut self,
         id: &ChatId,

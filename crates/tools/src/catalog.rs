@@ -10,8 +10,8 @@ use dormouse_base::{UserId, clip};
 use crate::connections::Connections;
 use crate::error::Error;
 use crate::grants::Grants;
-use crate::permission::{Listed, Permission};
-use crate::tool::{ASYNC, Caller, Effect, Namespace, Role, Tool, ToolGroup};
+use crate::permission::{Permission, ToolWithPermission};
+use crate::tool::{ASYNC, Effect, Namespace, Role, Tool, ToolCaller, ToolGroup};
 use crate::{mail, names};
 
 const MAX_CONNECTION_NAME: usize = 40;
@@ -68,10 +68,10 @@ impl Catalog {
 
     pub async fn find(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         namespace: &str,
         action: &str,
-    ) -> Result<Listed, Error> {
+    ) -> Result<ToolWithPermission, Error> {
         let missing = |hint: &str| {
             Error::Missing(format!(
                 "`{namespace}` has no action `{}`{hint} (`tools help {namespace}` lists them)",
@@ -91,9 +91,9 @@ impl Catalog {
     /// The tools of one namespace, or of all.
     pub async fn list(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         namespace: Option<&str>,
-    ) -> Result<Vec<Listed>, Error> {
+    ) -> Result<Vec<ToolWithPermission>, Error> {
         // The usual call is of a built-in tool, and need not read the connections.
         let builtin = match namespace {
             Some(name) => self.builtin_unless_replaced(&caller.owner, name).await?,
@@ -121,7 +121,7 @@ impl Catalog {
             for mut tool in group.tools {
                 // Help shows a schema's options in the order of its keys.
                 tool.schema.sort_all_objects();
-                let listed = Listed::new(&group.namespace, tool, caller, &rules);
+                let listed = ToolWithPermission::new(&group.namespace, tool, caller, &rules);
                 tools.push(listed.limited_by(caller, &neighbours));
             }
         }
@@ -148,7 +148,7 @@ impl Catalog {
     /// Every namespace that the caller may know of, sorted by name.
     fn all_groups(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         connected: Vec<ToolGroup>,
         rules: &ToolRules,
     ) -> Vec<ToolGroup> {
@@ -193,17 +193,17 @@ fn keep_only(groups: &mut Vec<ToolGroup>, wanted: &str) -> Result<(), Error> {
 }
 
 /// An end user or a sandbox with no chat learns of a connection only if it has a tool for them.
-fn may_know_of(connection: &ToolGroup, caller: &Caller, rules: &ToolRules) -> bool {
+fn may_know_of(connection: &ToolGroup, caller: &ToolCaller, rules: &ToolRules) -> bool {
     if caller.end_user.is_none() && caller.role != Role::Sandbox {
         return true;
     }
     connection.tools.iter().any(|tool| {
-        let listed = Listed::new(&connection.namespace, tool.clone(), caller, rules);
+        let listed = ToolWithPermission::new(&connection.namespace, tool.clone(), caller, rules);
         !matches!(listed.permission, Permission::Unavailable(_))
     })
 }
 
-fn builtin_group(builtin: &dyn Namespace, caller: &Caller) -> ToolGroup {
+fn builtin_group(builtin: &dyn Namespace, caller: &ToolCaller) -> ToolGroup {
     ToolGroup {
         namespace: builtin.name().to_owned(),
         tools: builtin.tools(caller),

@@ -13,7 +13,7 @@ use dormouse_store::Store;
 
 use crate::error::Error;
 use crate::permission::{END_USERS, Neighbour};
-use crate::tool::{Caller, Role};
+use crate::tool::{Role, ToolCaller};
 
 pub struct Grants {
     store: Store,
@@ -33,7 +33,7 @@ impl Grants {
     }
 
     /// The rules that apply to the caller now.
-    pub async fn rules(&self, caller: &Caller) -> Result<ToolRules, Error> {
+    pub async fn rules(&self, caller: &ToolCaller) -> Result<ToolRules, Error> {
         match (&caller.chat, &caller.sandbox) {
             (Some(chat), _) => {
                 let chat = self.chats.by_id(chat).await?;
@@ -57,7 +57,7 @@ impl Grants {
     }
 
     /// The other chats in the caller's sandbox, each with its rules.
-    pub async fn neighbours(&self, caller: &Caller) -> Result<Vec<Neighbour>, Error> {
+    pub async fn neighbours(&self, caller: &ToolCaller) -> Result<Vec<Neighbour>, Error> {
         let (Some(own_chat), Some(sandbox)) = (&caller.chat, &caller.sandbox) else {
             return Ok(Vec::new());
         };

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use dormouse_base::clip;
 use serde_json::{Value, json};
 
-use crate::permission::Listed;
+use crate::permission::ToolWithPermission;
 use crate::schema::{self, Property};
 use crate::tool::Role;
 
@@ -25,22 +25,26 @@ const HEADINGS: [&str; 3] = ["Executable", "Delegated", "Unavailable"];
 const MAX_SUMMARY: usize = 110;
 
 /// The command's usage, and a line for each namespace.
-pub fn overview(tools: &[Listed], role: Role) -> String {
+pub fn overview(tools: &[ToolWithPermission], role: Role) -> String {
     let sections = by_permission(tools, role, namespace_lines);
     format!("{USAGE}\n\n{sections}")
 }
 
 /// A line for each tool of one namespace.
-pub fn namespace_overview(tools: &[Listed], role: Role) -> String {
+pub fn namespace_overview(tools: &[ToolWithPermission], role: Role) -> String {
     by_permission(tools, role, tool_lines)
 }
 
 /// A section for each permission, in which `lines_of` describes the tools.
-fn by_permission(tools: &[Listed], role: Role, lines_of: fn(&[&Listed]) -> String) -> String {
+fn by_permission(
+    tools: &[ToolWithPermission],
+    role: Role,
+    lines_of: fn(&[&ToolWithPermission]) -> String,
+) -> String {
     let role = role.name();
     let mut text = format!("Your role is `{role}`. A tool marked * asks the user first.\n");
     for heading in HEADINGS {
-        let section: Vec<&Listed> = tools
+        let section: Vec<&ToolWithPermission> = tools
             .iter()
             .filter(|listed| heading.eq_ignore_ascii_case(listed.permission.name()))
             .collect();
@@ -51,7 +55,7 @@ fn by_permission(tools: &[Listed], role: Role, lines_of: fn(&[&Listed]) -> Strin
     text
 }
 
-fn namespace_lines(tools: &[&Listed]) -> String {
+fn namespace_lines(tools: &[&ToolWithPermission]) -> String {
     let mut text = String::new();
     for group in tools.chunk_by(|a, b| a.namespace == b.namespace && a.refusal() == b.refusal()) {
         let namespace = &group[0].namespace;
@@ -62,7 +66,7 @@ fn namespace_lines(tools: &[&Listed]) -> String {
     text
 }
 
-fn tool_lines(tools: &[&Listed]) -> String {
+fn tool_lines(tools: &[&ToolWithPermission]) -> String {
     let mut text = String::new();
     for listed in tools {
         let action = marked_action(listed);
@@ -73,12 +77,12 @@ fn tool_lines(tools: &[&Listed]) -> String {
     text
 }
 
-fn marked_action(listed: &Listed) -> String {
+fn marked_action(listed: &ToolWithPermission) -> String {
     let mark = if listed.permission.asks() { "*" } else { "" };
     format!("{}{mark}", listed.tool.action)
 }
 
-fn refusal_note(listed: &Listed) -> String {
+fn refusal_note(listed: &ToolWithPermission) -> String {
     match listed.refusal() {
         Some(reason) => format!(" ({reason})"),
         None => String::new(),
@@ -92,7 +96,7 @@ fn first_sentence(description: &str) -> String {
 }
 
 /// All about one tool: its description, its permission, its options and an example.
-pub fn detail(listed: &Listed) -> String {
+pub fn detail(listed: &ToolWithPermission) -> String {
     let tool = &listed.tool;
     let mut text = format!("tools {} {}\n\n", listed.namespace, tool.action);
     text += &format!("{}\n\n", tool.description.trim());
@@ -182,7 +186,7 @@ fn notes_on(property: &Property) -> Vec<String> {
 }
 
 /// What help prints about a tool with `--json`.
-pub fn as_json(listed: &Listed) -> Value {
+pub fn as_json(listed: &ToolWithPermission) -> Value {
     json!({
         "path": listed.path(),
         "description": listed.tool.description,
@@ -195,7 +199,7 @@ pub fn as_json(listed: &Listed) -> Value {
 }
 
 /// A mistake in a tool's options, followed by an example and a pointer to help.
-pub fn with_example(listed: &Listed, mistake: &impl Display) -> String {
+pub fn with_example(listed: &ToolWithPermission, mistake: &impl Display) -> String {
     format!(
         "{mistake}\nexample: {}\nmore: tools help {} {}",
         example(listed),
@@ -204,6 +208,6 @@ pub fn with_example(listed: &Listed, mistake: &impl Display) -> String {
     )
 }
 
-fn example(listed: &Listed) -> String {
+fn example(listed: &ToolWithPermission) -> String {
     schema::example(&listed.namespace, &listed.tool.action, &listed.tool.schema)
 }

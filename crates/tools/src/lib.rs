@@ -54,11 +54,11 @@ pub use command::{Format, Printed, Request, Shown};
 pub use connections::{Connections, offers};
 pub use error::Error;
 pub use markdown::of_html as markdown_of;
-pub use permission::{Listed, Neighbour, Permission};
+pub use permission::{Neighbour, Permission, ToolWithPermission};
 pub use rate::Rate;
 pub use rules::{change_rules, check_rules};
 pub use speak::Speech;
-pub use tool::{Caller, Effect, FailureMessage, File, Input, Namespace, Output, Role, Tool};
+pub use tool::{Effect, FailureMessage, File, Input, Namespace, Output, Role, Tool, ToolCaller};
 pub use web::Web;
 
 /// The entry to this crate. Its methods that make calls are in `command`, and those that change
@@ -101,19 +101,19 @@ impl Tools {
     /// The tools of one namespace, or of all, each with its permission for the caller.
     pub async fn list(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         namespace: Option<&str>,
-    ) -> Result<Vec<Listed>, Error> {
+    ) -> Result<Vec<ToolWithPermission>, Error> {
         self.catalog.list(caller, namespace).await
     }
 
     /// Finds one tool. Case, `-` and `_` do not matter in the names.
     pub async fn find(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         namespace: &str,
         action: &str,
-    ) -> Result<Listed, Error> {
+    ) -> Result<ToolWithPermission, Error> {
         self.catalog.find(caller, namespace, action).await
     }
 

@@ -1,10 +1,10 @@
 //! Decides whether a caller may use a tool, and whether the owner must be asked first. Pure.
 //!
-//! Help and the host's own check of a call both come from [`Listed::new`], so they cannot disagree.
+//! Help and the host's own check of a call both come from [`ToolWithPermission::new`], so they cannot disagree.
 
 use dormouse_api::tools::{ToolRules, Verdict};
 
-use crate::tool::{ASYNC, Caller, Effect, Role, Tool};
+use crate::tool::{ASYNC, Effect, Role, Tool, ToolCaller};
 
 /// The prefix of the rules that apply to end users.
 pub(crate) const END_USERS: &str = "user:";
@@ -38,7 +38,7 @@ impl Permission {
 
 /// A tool, and how it stands with one caller.
 #[derive(Debug, Clone)]
-pub struct Listed {
+pub struct ToolWithPermission {
     pub namespace: String,
     pub tool: Tool,
     pub permission: Permission,
@@ -64,9 +64,9 @@ enum AccountAccess {
     NoRule,
 }
 
-impl Listed {
+impl ToolWithPermission {
     /// Judges a tool by the caller's own rules.
-    pub(crate) fn new(namespace: &str, tool: Tool, caller: &Caller, rules: &ToolRules) -> Self {
+    pub(crate) fn new(namespace: &str, tool: Tool, caller: &ToolCaller, rules: &ToolRules) -> Self {
         let mut listed = Self {
             namespace: namespace.to_owned(),
             tool,
@@ -119,7 +119,7 @@ impl Listed {
             .find_map(|scope| rules.get(&format!("{prefix}{scope}")).copied())
     }
 
-    fn permission_with(&self, caller: &Caller, rules: &ToolRules) -> Permission {
+    fn permission_with(&self, caller: &ToolCaller, rules: &ToolRules) -> Permission {
         if let Some(lacks) = self.tool.lacks {
             return Permission::Unavailable(lacks);
         }
@@ -142,7 +142,7 @@ impl Listed {
     }
 
     /// The owner's rules for their own chats must never open their accounts to an end user.
-    fn account_access(&self, caller: &Caller, rules: &ToolRules) -> AccountAccess {
+    fn account_access(&self, caller: &ToolCaller, rules: &ToolRules) -> AccountAccess {
         if !self.tool.uses_owner_accounts {
             return AccountAccess::NotRestricted;
         }
@@ -197,7 +197,7 @@ impl Listed {
     }
 
     /// Lowers the tool's permission to the strictest that it has with any of the neighbours.
-    pub(crate) fn limited_by(mut self, caller: &Caller, neighbours: &[Neighbour]) -> Self {
+    pub(crate) fn limited_by(mut self, caller: &ToolCaller, neighbours: &[Neighbour]) -> Self {
         for neighbour in neighbours {
             let Permission::Executable { asks } = self.permission else {
                 break;
@@ -207,7 +207,7 @@ impl Listed {
                 Some(Role::Task) => Role::Task,
                 _ => neighbour.role,
             };
-            let as_neighbour = Caller {
+            let as_neighbour = ToolCaller {
                 role,
                 ..caller.clone()
             };
@@ -239,8 +239,8 @@ mod tests {
     const ASKS: Permission = Permission::Executable { asks: true };
     const RISKY_EFFECTS: [Effect; 4] = [Effect::Send, Effect::Pay, Effect::Delete, Effect::Unknown];
 
-    fn caller(role: Role) -> Caller {
-        Caller {
+    fn caller(role: Role) -> ToolCaller {
+        ToolCaller {
             owner: "u".into(),
             end_user: None,
             role,
@@ -251,8 +251,8 @@ mod tests {
         }
     }
 
-    fn end_user(role: Role) -> Caller {
-        Caller {
+    fn end_user(role: Role) -> ToolCaller {
+        ToolCaller {
             end_user: Some("customer".into()),
             ..caller(role)
         }
@@ -266,13 +266,13 @@ mod tests {
     }
 
     /// The permission of `mail.act`, which uses the owner's accounts.
-    fn permission(caller: Caller, effect: Effect, rules: &[(&str, Verdict)]) -> Permission {
+    fn permission(caller: ToolCaller, effect: Effect, rules: &[(&str, Verdict)]) -> Permission {
         let mut tool = Tool::new("act", effect, "");
         tool.uses_owner_accounts = true;
-        Listed::new("mail", tool, &caller, &rules_of(rules)).permission
+        ToolWithPermission::new("mail", tool, &caller, &rules_of(rules)).permission
     }
 
-    fn reading(caller: Caller, rules: &[(&str, Verdict)]) -> Permission {
+    fn reading(caller: ToolCaller, rules: &[(&str, Verdict)]) -> Permission {
         permission(caller, Effect::Read, rules)
     }
 
@@ -285,7 +285,7 @@ mod tests {
             rules: rules_of(&[("*", verdict)]),
         };
         let caller = caller(Role::Main);
-        let listed = Listed::new("mail", tool, &caller, &rules_of(&[("*", Allow)]));
+        let listed = ToolWithPermission::new("mail", tool, &caller, &rules_of(&[("*", Allow)]));
         listed.limited_by(&caller, &[neighbour]).permission
     }
 

@@ -1,6 +1,6 @@
 //! What an MCP server or a mail account answers to a call, and who is to read that.
 
-use crate::tool::{Caller, Output, Role};
+use crate::tool::{Output, Role, ToolCaller};
 
 /// Who will see what a connection returns.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -12,7 +12,7 @@ pub enum Reader {
 }
 
 impl Reader {
-    pub fn of(caller: &Caller) -> Self {
+    pub fn of(caller: &ToolCaller) -> Self {
         if caller.role == Role::Owner && caller.end_user.is_none() {
             Self::Owner
         } else {

@@ -12,7 +12,7 @@ use secrecy::ExposeSecret;
 use serde_json::json;
 
 use crate::body::read_body;
-use crate::tool::{Caller, Effect, FailureMessage, File, Input, Namespace, Output, Tool};
+use crate::tool::{Effect, FailureMessage, File, Input, Namespace, Output, Tool, ToolCaller};
 
 const MAX_TEXT: usize = 4096;
 const MAX_SOUND_BYTES: usize = 24 << 20;
@@ -82,7 +82,7 @@ impl Namespace for Speech {
         "speak"
     }
 
-    fn tools(&self, _caller: &Caller) -> Vec<Tool> {
+    fn tools(&self, _caller: &ToolCaller) -> Vec<Tool> {
         let mut say = Tool::new(
             "say",
             Effect::Write,
@@ -100,7 +100,7 @@ impl Namespace for Speech {
 
     async fn call(
         &self,
-        _caller: &Caller,
+        _caller: &ToolCaller,
         _id: &CallId,
         _action: &str,
         input: &Input,

@@ -30,7 +30,7 @@ const MAX_LIST_ITEMS: usize = 50;
 /// ```
 /// use async_trait::async_trait;
 /// use dormouse_base::CallId;
-/// use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Tool};
+/// use dormouse_tools::{Effect, FailureMessage, Input, Namespace, Output, Tool, ToolCaller};
 /// use serde_json::json;
 ///
 /// struct Text;
@@ -41,7 +41,7 @@ const MAX_LIST_ITEMS: usize = 50;
 ///         "text"
 ///     }
 ///
-///     fn tools(&self, _caller: &Caller) -> Vec<Tool> {
+///     fn tools(&self, _caller: &ToolCaller) -> Vec<Tool> {
 ///         let count = Tool::new("count", Effect::Read, "Count the words of a text.")
 ///             .required("text", "string", "What to count")
 ///             .optional("lines", "boolean", "Count lines instead");
@@ -50,7 +50,7 @@ const MAX_LIST_ITEMS: usize = 50;
 ///
 ///     async fn call(
 ///         &self,
-///         _caller: &Caller,
+///         _caller: &ToolCaller,
 ///         _id: &CallId,
 ///         _action: &str,
 ///         input: &Input,
@@ -81,7 +81,7 @@ pub trait Namespace: Send + Sync {
     ///
     /// Return those that the caller cannot use too, marked with [`Tool::only_for`] or
     /// [`Tool::unavailable_if`], so that help can say why.
-    fn tools(&self, caller: &Caller) -> Vec<Tool>;
+    fn tools(&self, caller: &ToolCaller) -> Vec<Tool>;
 
     /// Carries out the call `id` of the tool named `action`.
     ///
@@ -89,7 +89,7 @@ pub trait Namespace: Send + Sync {
     /// This runs at most once for each call, and goes on even if the caller disconnects.
     async fn call(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         id: &CallId,
         action: &str,
         input: &Input,
@@ -101,7 +101,7 @@ pub trait Namespace: Send + Sync {
 /// The server works this out from a sandbox's link or from a key. A guest only says which of its
 /// own chats is calling.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Caller {
+pub struct ToolCaller {
     pub owner: UserId,
     pub end_user: Option<EndUserId>,
     pub role: Role,
@@ -113,7 +113,7 @@ pub struct Caller {
     pub memory: Option<MemoryId>,
 }
 
-impl Caller {
+impl ToolCaller {
     /// The sandbox under which this caller's calls are stored. Its id is empty if there is none.
     pub(crate) fn stored_sandbox(&self) -> SandboxId {
         SandboxId::from(self.sandbox.as_deref().unwrap_or_default())

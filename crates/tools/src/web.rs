@@ -1,6 +1,6 @@
 //! The `web` namespace.
 //!
-//! A page is fetched through the outlet of the caller's sandbox, so that sandbox's policy and audit
+//! A page is fetched through the egress of the caller's sandbox, so that sandbox's policy and audit
 //! log apply to it and to every redirect.
 
 use std::io;
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use dormouse_base::{CallId, blocking, clip};
-use dormouse_gateway::{Gateway, Outlet, RedirectError, RequestError, follow_redirects};
+use dormouse_gateway::{Gateway, RedirectError, RequestError, SandboxEgress, follow_redirects};
 use dormouse_sandbox::Sandboxes;
 use encoding_rs::{Encoding, UTF_8};
 use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
@@ -20,7 +20,7 @@ use url::Url;
 
 use crate::body::read_body;
 use crate::markdown;
-use crate::tool::{Caller, Effect, FailureMessage, File, Input, Namespace, Output, Tool};
+use crate::tool::{Effect, FailureMessage, File, Input, Namespace, Output, Tool, ToolCaller};
 
 const MAX_PAGE_BYTES: usize = 8 << 20;
 const MAX_REDIRECTS: usize = 10;
@@ -74,7 +74,7 @@ impl Namespace for Web {
         "web"
     }
 
-    fn tools(&self, _caller: &Caller) -> Vec<Tool> {
+    fn tools(&self, _caller: &ToolCaller) -> Vec<Tool> {
         let fetch = Tool::new(
             "fetch",
             Effect::Read,
@@ -91,7 +91,7 @@ impl Namespace for Web {
 
     async fn call(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         _id: &CallId,
         _action: &str,
         input: &Input,
@@ -104,7 +104,7 @@ impl Namespace for Web {
 }
 
 impl Web {
-    async fn fetch(&self, caller: &Caller, input: &Input) -> Result<Output, FailureMessage> {
+    async fn fetch(&self, caller: &ToolCaller, input: &Input) -> Result<Output, FailureMessage> {
         let parsed = parse_url(input.text("url"));
         let first_url = parsed.map_err(|error| format!("that is no URL: {error}"))?;
         let page = self.download(caller, first_url).await?;
@@ -136,16 +136,16 @@ impl Web {
         Ok(Output::new(text, value))
     }
 
-    async fn download(&self, caller: &Caller, url: Url) -> Result<Page, FailureMessage> {
-        let outlet = match &caller.sandbox {
-            Some(id) => Some(self.sandboxes.get(id)?.outlet()),
+    async fn download(&self, caller: &ToolCaller, url: Url) -> Result<Page, FailureMessage> {
+        let egress = match &caller.sandbox {
+            Some(id) => Some(self.sandboxes.get(id)?.egress()),
             None => None,
         };
         let mut headers = HeaderMap::new();
         headers.insert(USER_AGENT, HeaderValue::from_static(OUR_USER_AGENT));
         headers.insert(ACCEPT, HeaderValue::from_static(ACCEPTED_TYPES));
 
-        let send_hop = |request| send(self.gateway.clone(), outlet.clone(), request);
+        let send_hop = |request| send(self.gateway.clone(), egress.clone(), request);
         let followed = follow_redirects(url, headers, MAX_REDIRECTS, send_hop).await?;
 
         let (head, body) = followed.reply.into_parts();
@@ -173,17 +173,17 @@ fn parse_url(text: &str) -> Result<Url, url::ParseError> {
     }
 }
 
-/// Sends one request through a sandbox's outlet, or as the server's own if there is none.
+/// Sends one request through a sandbox's egress, or as the server's own if there is none.
 async fn send(
     gateway: Arc<Gateway>,
-    outlet: Option<Arc<Outlet>>,
+    egress: Option<Arc<SandboxEgress>>,
     request: Request<Vec<u8>>,
 ) -> Result<Response<Incoming>, FetchError> {
     if !is_fetchable(request.uri()) {
         return Err(FetchError::UnsupportedUrl);
     }
-    let reply = match outlet {
-        Some(outlet) => outlet.request(request).await?,
+    let reply = match egress {
+        Some(egress) => egress.request(request).await?,
         None => gateway.open_allowing_http(request).await?,
     };
     Ok(reply)

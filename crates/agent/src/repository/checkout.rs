@@ -74,7 +74,7 @@ fn token_placeholder(context: &Context, owner: &UserId, forge: &str) -> String {
 
 /// Gives a chat that moves into a repository chat's sandbox the same checkout.
 ///
-/// Returns the watch that is to be stored with the chat, which sends it no news of the pull
+/// Returns the watch that is to be stored with the chat, which sends it no feedback from the pull
 /// request. Returns `None` if no chat in the sandbox has a repository.
 pub(crate) async fn share_checkout(
     context: &Context,

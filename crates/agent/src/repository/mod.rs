@@ -9,7 +9,7 @@
 //! | `prepare`, `step`, `setup` | Clone the repository and run its set-up script, in a turn |
 //! | `changes`, `diff`, `working_copy` | Show the agent's work, and publish it |
 //! | `pushes`, `branches` | Decide which pushes the gateway lets through |
-//! | `watch`, `polling` | Follow the pull request, and pass its news to the chat |
+//! | `watch`, `polling` | Follow the pull request, and pass its feedback to the chat |
 //! | `scripts` | The scripts that run git |
 
 mod branches;

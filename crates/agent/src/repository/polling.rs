@@ -59,7 +59,7 @@ async fn poll_or_warn(context: &Context, trigger: Trigger<Watch>, interval_ms: i
 /// Polls one chat's pull request, stores what was found, and sets the time of the next poll.
 async fn poll(context: &Context, polled: &Trigger<Watch>, interval_ms: i64) -> Result<(), Error> {
     let chat = context.chats.get(&polled.owner, &polled.chat).await?;
-    let finding = match fetch_news(context, &chat, &polled.spec).await {
+    let finding = match poll_pull_request(context, &chat, &polled.spec).await {
         Ok(Some(pull)) => Finding::Pull(pull),
         Ok(None) => Finding::Nothing,
         Err(Error::Forge(ForgeError::Unreachable { .. })) => Finding::Unreachable,
@@ -120,7 +120,11 @@ impl Finding {
 }
 
 /// Delivers any new feedback, and returns the pull request as it is now, if there is one.
-async fn fetch_news(context: &Context, chat: &Chat, watch: &Watch) -> Result<Option<Pull>, Error> {
+async fn poll_pull_request(
+    context: &Context,
+    chat: &Chat,
+    watch: &Watch,
+) -> Result<Option<Pull>, Error> {
     let Some(checkout) = &chat.spec.checkout else {
         return Ok(None);
     };
@@ -187,20 +191,20 @@ async fn compose_message(
     let key = format!("pull {} {ids_hash}", pull.number);
 
     let texts: Vec<&str> = feedback.iter().map(|item| item.text.as_str()).collect();
-    let news = format!(
+    let report = format!(
         "News of pull request #{} ({}):\n\n{}",
         pull.number,
         pull.url,
         texts.join("\n\n")
     );
-    let news = clip(&news, MAX_MESSAGE_BYTES);
+    let report = clip(&report, MAX_MESSAGE_BYTES);
 
     if !chat.spec.harness.is_shell() {
-        let text = news + "\n\nDeal with this, and push the result.";
+        let text = report + "\n\nDeal with this, and push the result.";
         return Ok(Message::automatic(Sender::PullRequest, key, text));
     }
     // A shell runs a message as a command, which other people's words must never be.
-    let file = files::add(context, &chat.id, "news.txt", news.into_bytes()).await?;
+    let file = files::add(context, &chat.id, "news.txt", report.into_bytes()).await?;
     Ok(Message {
         files: vec![file],
         ..Message::automatic(Sender::PullRequest, key, r#"cat "$1""#.into())

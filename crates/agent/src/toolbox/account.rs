@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use dormouse_base::CallId;
-use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Role, Tool};
+use dormouse_tools::{Effect, FailureMessage, Input, Namespace, Output, Role, Tool, ToolCaller};
 use serde_json::json;
 
 use super::{Toolbox, unknown_action};
@@ -26,7 +26,7 @@ impl Namespace for Account {
 
     /// Help and argument parsing follow from these descriptions. An action's effect decides whether
     /// the owner is asked first by default.
-    fn tools(&self, _caller: &Caller) -> Vec<Tool> {
+    fn tools(&self, _caller: &ToolCaller) -> Vec<Tool> {
         let show = Tool::new(
             "show",
             Effect::Read,
@@ -44,7 +44,7 @@ impl Namespace for Account {
 
     async fn call(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         _call: &CallId,
         action: &str,
         _input: &Input,
@@ -58,7 +58,7 @@ impl Namespace for Account {
     }
 }
 
-async fn show(toolbox: &Toolbox, caller: &Caller) -> Result<Output, FailureMessage> {
+async fn show(toolbox: &Toolbox, caller: &ToolCaller) -> Result<Output, FailureMessage> {
     let user = user_name(toolbox, caller).await?;
     Ok(Output::json(json!({
         "agent": caller.agent,
@@ -73,7 +73,10 @@ async fn show(toolbox: &Toolbox, caller: &Caller) -> Result<Output, FailureMessa
 /// The name of the person that the caller works for.
 ///
 /// A sandbox that has no chat is not told the owner's name.
-async fn user_name(toolbox: &Toolbox, caller: &Caller) -> Result<Option<String>, FailureMessage> {
+async fn user_name(
+    toolbox: &Toolbox,
+    caller: &ToolCaller,
+) -> Result<Option<String>, FailureMessage> {
     if let Some(end_user) = &caller.end_user {
         return Ok(Some(end_user.to_string()));
     }
@@ -85,7 +88,7 @@ async fn user_name(toolbox: &Toolbox, caller: &Caller) -> Result<Option<String>,
     Ok(Some(owner.name))
 }
 
-async fn usage(toolbox: &Toolbox, caller: &Caller) -> Result<Output, FailureMessage> {
+async fn usage(toolbox: &Toolbox, caller: &ToolCaller) -> Result<Output, FailureMessage> {
     let (limit, used) = toolbox.context.sandboxes.quota(&caller.owner).await?;
     Ok(Output::json(json!({
         "limit": limit,

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_chat::{Chat, Latest, PARENT, root_of};
-use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Rate, Role, Tool};
+use dormouse_tools::{
+    Effect, FailureMessage, Input, Namespace, Output, Rate, Role, Tool, ToolCaller,
+};
 use serde::Serialize;
 use serde_json::json;
 
@@ -31,7 +33,7 @@ impl Namespace for AgentMessages {
         "agent_message"
     }
 
-    fn tools(&self, caller: &Caller) -> Vec<Tool> {
+    fn tools(&self, caller: &ToolCaller) -> Vec<Tool> {
         let list = Tool::new(
             "list",
             Effect::Read,
@@ -74,7 +76,7 @@ impl Namespace for AgentMessages {
 
     async fn call(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         call: &CallId,
         action: &str,
         input: &Input,

@@ -9,7 +9,9 @@ use async_trait::async_trait;
 use dormouse_base::{ApprovalId, CallId, ChatId};
 use dormouse_browser::{Agent, Client, Error, Principal, Step};
 use dormouse_chat::{Question, root_of};
-use dormouse_tools::{Caller, FailureMessage, File, Input, Output, Rate, Role, Tool, markdown_of};
+use dormouse_tools::{
+    FailureMessage, File, Input, Output, Rate, Role, Tool, ToolCaller, markdown_of,
+};
 
 use super::{HOUR, Toolbox};
 use crate::files;
@@ -23,7 +25,10 @@ const MARKUP: [char; 5] = ['[', ']', '\\', '`', '<'];
 /// Marks the tools as personal for a sandbox that has no chat, which then gets them only by a rule.
 ///
 /// They are not personal for an end user, who has a browser and a vault of their own.
-pub fn personal_for_sandboxes(caller: &Caller, tools: impl IntoIterator<Item = Tool>) -> Vec<Tool> {
+pub fn personal_for_sandboxes(
+    caller: &ToolCaller,
+    tools: impl IntoIterator<Item = Tool>,
+) -> Vec<Tool> {
     let uses_owner_accounts = caller.role == Role::Sandbox;
     tools
         .into_iter()
@@ -52,7 +57,7 @@ pub fn on_page(tool: Tool) -> Tool {
 /// user is reached.
 pub struct BrowserClient<'a> {
     toolbox: &'a Toolbox,
-    caller: &'a Caller,
+    caller: &'a ToolCaller,
     call: &'a CallId,
     principal: Principal,
     /// The caller as an agent, unless it is a key or a device.
@@ -64,7 +69,7 @@ pub struct BrowserClient<'a> {
 impl<'a> BrowserClient<'a> {
     pub fn new(
         toolbox: &'a Toolbox,
-        caller: &'a Caller,
+        caller: &'a ToolCaller,
         call: &'a CallId,
     ) -> Result<Self, FailureMessage> {
         Ok(Self {
@@ -132,7 +137,7 @@ impl<'a> BrowserClient<'a> {
 }
 
 /// The caller as an agent, if it calls from a sandbox.
-fn agent_of(toolbox: &Toolbox, caller: &Caller) -> Result<Option<Agent>, FailureMessage> {
+fn agent_of(toolbox: &Toolbox, caller: &ToolCaller) -> Result<Option<Agent>, FailureMessage> {
     let Some(id) = &caller.sandbox else {
         return Ok(None);
     };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_browser::{Client, Guidance, Principal, Record};
-use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Tool};
+use dormouse_tools::{Effect, FailureMessage, Input, Namespace, Output, Tool, ToolCaller};
 
 use super::browser_client::{BrowserClient, personal_for_sandboxes};
 use super::{Toolbox, unknown_action};
@@ -18,7 +18,7 @@ impl Namespace for BrowserGuidance {
         "browser_guidance"
     }
 
-    fn tools(&self, caller: &Caller) -> Vec<Tool> {
+    fn tools(&self, caller: &ToolCaller) -> Vec<Tool> {
         let record = Tool::new(
             "record",
             Effect::Write,
@@ -47,7 +47,7 @@ impl Namespace for BrowserGuidance {
 
     async fn call(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         call: &CallId,
         action: &str,
         input: &Input,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_tools::Effect::{self, Read, Write};
-use dormouse_tools::{Caller, FailureMessage, Input, Namespace, Output, Tool};
+use dormouse_tools::{FailureMessage, Input, Namespace, Output, Tool, ToolCaller};
 
 use super::Toolbox;
 use super::browser_client::{BrowserClient, on_page, personal_for_sandboxes};
@@ -21,7 +21,7 @@ impl Namespace for CloudBrowser {
         "cloud_browser"
     }
 
-    fn tools(&self, caller: &Caller) -> Vec<Tool> {
+    fn tools(&self, caller: &ToolCaller) -> Vec<Tool> {
         let mut tools = navigation_tools();
         tools.extend(reading_tools());
         tools.extend(input_tools());
@@ -33,7 +33,7 @@ impl Namespace for CloudBrowser {
 
     async fn call(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         call: &CallId,
         action: &str,
         input: &Input,

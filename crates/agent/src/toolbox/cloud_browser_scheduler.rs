@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use dormouse_api::browser::NewLease;
 use dormouse_base::{CallId, LeaseId};
 use dormouse_browser::{Browsers, Client};
-use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Tool};
+use dormouse_tools::{Effect, FailureMessage, Input, Namespace, Output, Tool, ToolCaller};
 use serde_json::json;
 
 use super::browser_client::{BrowserClient, personal_for_sandboxes, with_lease};
@@ -20,7 +20,7 @@ impl Namespace for Scheduler {
         "cloud_browser_scheduler"
     }
 
-    fn tools(&self, caller: &Caller) -> Vec<Tool> {
+    fn tools(&self, caller: &ToolCaller) -> Vec<Tool> {
         let acquire = with_minutes(Tool::new(
             "acquire",
             Effect::Write,
@@ -60,7 +60,7 @@ impl Namespace for Scheduler {
 
     async fn call(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         call: &CallId,
         action: &str,
         input: &Input,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_memory::{Author, Memory, MemoryKey};
-use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Role, Tool};
+use dormouse_tools::{Effect, FailureMessage, Input, Namespace, Output, Role, Tool, ToolCaller};
 use serde_json::{Value, json};
 
 use super::{Toolbox, unknown_action};
@@ -22,7 +22,7 @@ impl Namespace for Notes {
         "memory"
     }
 
-    fn tools(&self, caller: &Caller) -> Vec<Tool> {
+    fn tools(&self, caller: &ToolCaller) -> Vec<Tool> {
         let list = Tool::new("list", Effect::Read, "List a folder of the memory.").optional(
             "path",
             "string",
@@ -53,7 +53,7 @@ impl Namespace for Notes {
 
     async fn call(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         _call: &CallId,
         action: &str,
         input: &Input,
@@ -106,7 +106,11 @@ async fn search(memory: &Memory, input: &Input) -> Result<Output, FailureMessage
     Ok(Output::list(described, "No note matches."))
 }
 
-async fn write(memory: &Memory, caller: &Caller, input: &Input) -> Result<Output, FailureMessage> {
+async fn write(
+    memory: &Memory,
+    caller: &ToolCaller,
+    input: &Input,
+) -> Result<Output, FailureMessage> {
     let author = match caller.agent.as_deref().or(caller.sandbox.as_deref()) {
         Some(name) => Author::Agent(name),
         None => Author::Person("owner"),
@@ -126,7 +130,7 @@ impl Namespace for Observations {
         "observations"
     }
 
-    fn tools(&self, caller: &Caller) -> Vec<Tool> {
+    fn tools(&self, caller: &ToolCaller) -> Vec<Tool> {
         let search = Tool::new(
             "search",
             Effect::Read,
@@ -139,7 +143,7 @@ impl Namespace for Observations {
 
     async fn call(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         _call: &CallId,
         action: &str,
         input: &Input,
@@ -165,7 +169,7 @@ async fn search_observations(memory: &Memory, input: &Input) -> Result<Output, F
 }
 
 /// Marks the tools as unavailable, unless the caller has a memory.
-fn needing_memory(caller: &Caller, tools: impl IntoIterator<Item = Tool>) -> Vec<Tool> {
+fn needing_memory(caller: &ToolCaller, tools: impl IntoIterator<Item = Tool>) -> Vec<Tool> {
     let lacks = match caller.memory {
         Some(_) => None,
         None => Some("you have not been given a memory"),
@@ -177,7 +181,7 @@ fn needing_memory(caller: &Caller, tools: impl IntoIterator<Item = Tool>) -> Vec
 }
 
 /// The memory that a sandbox was given, or that of a key's user, which is made if it is missing.
-async fn memory_of(toolbox: &Toolbox, caller: &Caller) -> Result<Arc<Memory>, FailureMessage> {
+async fn memory_of(toolbox: &Toolbox, caller: &ToolCaller) -> Result<Arc<Memory>, FailureMessage> {
     let memories = &toolbox.context.memory.memories;
     if caller.role != Role::Owner {
         let given = caller.memory.as_ref().and_then(|id| memories.by_id(id));

@@ -24,7 +24,7 @@ use std::time::Duration;
 use dormouse_browser::Browsers;
 use dormouse_chat::Chat;
 use dormouse_sandbox::Sandbox;
-use dormouse_tools::{Caller, Connections, FailureMessage, Namespace, Role, Speech, Tool, Web};
+use dormouse_tools::{Connections, FailureMessage, Namespace, Role, Speech, Tool, ToolCaller, Web};
 
 use crate::chats;
 use crate::context::Context;
@@ -69,7 +69,7 @@ impl Toolbox {
     }
 
     /// The caller's chat, for a tool that is offered only in one.
-    async fn chat(&self, caller: &Caller) -> Result<Chat, Error> {
+    async fn chat(&self, caller: &ToolCaller) -> Result<Chat, Error> {
         let Some(id) = &caller.chat else {
             return Err(Error::Invalid(NEEDS_CHAT.into()));
         };
@@ -88,7 +88,7 @@ fn unknown_action(action: &str) -> FailureMessage {
 }
 
 /// Marks the tools as unavailable, unless the caller is an agent in a chat.
-fn needing_chat(caller: &Caller, tools: impl IntoIterator<Item = Tool>) -> Vec<Tool> {
+fn needing_chat(caller: &ToolCaller, tools: impl IntoIterator<Item = Tool>) -> Vec<Tool> {
     let lacks = match caller.chat {
         Some(_) => None,
         None => Some(NEEDS_CHAT),
@@ -107,8 +107,8 @@ pub async fn caller_in(
     context: &Context,
     sandbox: &Sandbox,
     claimed: Option<&str>,
-) -> Result<Caller, Error> {
-    let mut caller = Caller {
+) -> Result<ToolCaller, Error> {
+    let mut caller = ToolCaller {
         owner: sandbox.owner.clone(),
         end_user: sandbox.spec.end_user(),
         role: Role::Sandbox,

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use dormouse_base::CallId;
-use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Rate, Role, Tool};
+use dormouse_tools::{
+    Effect, FailureMessage, Input, Namespace, Output, Rate, Role, Tool, ToolCaller,
+};
 use serde_json::json;
 
 use super::{HOUR, Toolbox, needing_chat, unknown_action};
@@ -24,7 +26,7 @@ impl Namespace for Notify {
         "notify"
     }
 
-    fn tools(&self, caller: &Caller) -> Vec<Tool> {
+    fn tools(&self, caller: &ToolCaller) -> Vec<Tool> {
         let send = Tool::new(
             "send",
             Effect::Write,
@@ -39,7 +41,7 @@ impl Namespace for Notify {
 
     async fn call(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         _call: &CallId,
         action: &str,
         input: &Input,
@@ -57,7 +59,7 @@ impl Notify {
         Self { toolbox, rate }
     }
 
-    async fn send(&self, caller: &Caller, input: &Input) -> Result<Output, FailureMessage> {
+    async fn send(&self, caller: &ToolCaller, input: &Input) -> Result<Output, FailureMessage> {
         let context = &self.toolbox.context;
         let chat = self.toolbox.chat(caller).await?;
         if !self.rate.admits(&chat.id) {

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_chat::{Chat, Schedule, describe_schedule};
 use dormouse_store::Trigger;
-use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Role, Tool};
+use dormouse_tools::{Effect, FailureMessage, Input, Namespace, Output, Role, Tool, ToolCaller};
 use serde_json::{Value, json};
 
 use super::{Toolbox, needing_chat, unknown_action};
@@ -21,7 +21,7 @@ impl Namespace for Schedules {
         "schedule"
     }
 
-    fn tools(&self, caller: &Caller) -> Vec<Tool> {
+    fn tools(&self, caller: &ToolCaller) -> Vec<Tool> {
         let add = Tool::new(
             "add",
             Effect::Write,
@@ -53,7 +53,7 @@ impl Namespace for Schedules {
 
     async fn call(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         _call: &CallId,
         action: &str,
         input: &Input,

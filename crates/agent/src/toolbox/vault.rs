@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use dormouse_api::vault::ItemKind;
 use dormouse_base::CallId;
 use dormouse_browser::Client;
-use dormouse_tools::{Caller, Effect, FailureMessage, Input, Namespace, Output, Tool};
+use dormouse_tools::{Effect, FailureMessage, Input, Namespace, Output, Tool, ToolCaller};
 use serde_json::json;
 
 use super::browser_client::{BrowserClient, on_page, personal_for_sandboxes};
@@ -24,7 +24,7 @@ impl Namespace for Vault {
         "vault"
     }
 
-    fn tools(&self, caller: &Caller) -> Vec<Tool> {
+    fn tools(&self, caller: &ToolCaller) -> Vec<Tool> {
         let tools = [
             delete_tool(),
             fill_tool(),
@@ -37,7 +37,7 @@ impl Namespace for Vault {
 
     async fn call(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         call: &CallId,
         action: &str,
         input: &Input,

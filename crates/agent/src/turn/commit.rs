@@ -116,7 +116,7 @@ impl Turn<'_> {
         let Some(latest) = latest else {
             return Ok(self.context.log.commit(tx, chat).await?);
         };
-        // A task agent's answers are news only to the agent that started it.
+        // A task agent's answers are for the agent that started it, so they notify no device.
         if self.chat.spec.task.is_some() && latest.kind != LatestKind::NeedsYou {
             tx.set_chat_latest_quietly(chat, &latest).await?;
         } else {

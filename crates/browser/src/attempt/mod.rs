@@ -76,12 +76,12 @@ impl Attempt<'_> {
         if self.client.agent().is_none() {
             return Ok(());
         }
-        let Some(outlet) = &self.tab.chromium.outlet else {
+        let Some(egress) = &self.tab.chromium.egress else {
             return Ok(());
         };
         let host = site::host(url);
         let port = url.port_or_known_default().unwrap_or_default();
-        if let Err(refusal) = outlet.admits(host, port, method, url.path()).await {
+        if let Err(refusal) = egress.admits(host, port, method, url.path()).await {
             tracing::info!(host, port, "site refused by the agent's policy");
             return Err(Error::Conflict(refusal.to_string()));
         }

@@ -270,7 +270,7 @@ async fn policy_refusal(chromium: &Chromium, paused: &Value) -> Option<String> {
     if chromium.state.borrow().is_taken_over {
         return None;
     }
-    let outlet = chromium.outlet.as_ref()?;
+    let egress = chromium.egress.as_ref()?;
 
     let params = json!({"targetId": paused["frameId"]});
     let target = chromium
@@ -285,7 +285,7 @@ async fn policy_refusal(chromium: &Chromium, paused: &Value) -> Option<String> {
     let host = site::host(&url);
     let port = url.port_or_known_default()?;
     let method = text(&paused["request"]["method"]);
-    let refusal = outlet
+    let refusal = egress
         .admits(host, port, Some(method), url.path())
         .await
         .err()?;

@@ -17,7 +17,7 @@ use std::time::Duration;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use dormouse_base::{clip, new_id};
-use dormouse_gateway::Outlet;
+use dormouse_gateway::SandboxEgress;
 use dormouse_link::message::{ByteBuf, Mode, Spawn, Stderr, Transfer};
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -60,7 +60,7 @@ pub struct Chromium {
     /// The latest picture of the live view.
     pub screencast: watch::Sender<Picture>,
     /// Judges URLs by the policy of the agent that holds the lease. A user's own lease has none.
-    pub outlet: Option<Arc<Outlet>>,
+    pub egress: Option<Arc<SandboxEgress>>,
     /// The factor by which timeouts are stretched.
     pub slowdown: u32,
     pipe: Pipe,
@@ -82,7 +82,7 @@ impl Chromium {
         vm: dormouse_sandbox::Lease,
         profile: &Content,
         gateway_pin: &[u8],
-        outlet: Option<Arc<Outlet>>,
+        egress: Option<Arc<SandboxEgress>>,
         is_accelerated: bool,
     ) -> Result<Arc<Self>> {
         let (pipe, outgoing) = Pipe::new();
@@ -90,7 +90,7 @@ impl Chromium {
             vm,
             state: watch::Sender::default(),
             screencast: watch::Sender::default(),
-            outlet,
+            egress,
             slowdown: if is_accelerated {
                 1
             } else {

@@ -10,7 +10,7 @@ use axum::http::StatusCode;
 use dormouse_api::template::{Build, BuildStatus, NewBuild, Recipe, Requested, Status};
 use dormouse_api::units::timestamp;
 use dormouse_base::{BuildId, UserId};
-use dormouse_http_common::auth::Caller;
+use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
 use dormouse_http_common::paging::{Page, Paging};
@@ -49,7 +49,7 @@ fn machine_with(node: &Node, sizes: &Sizes) -> Spec {
     responses((status = 202, body = Requested))
 )]
 async fn request_build(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     quirks: Quirks,
     Body(new): Body<NewBuild>,
@@ -99,7 +99,7 @@ fn parse_sizes(node: &Node, new: &NewBuild) -> Result<Sizes> {
     responses((status = 202, description = "Started"))
 )]
 async fn start_build(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Path((_template, build)): Path<(String, BuildId)>,
     Body(recipe): Body<Recipe>,
@@ -129,7 +129,7 @@ struct CancelQuery {
     responses((status = 204, description = "The builds have ended"))
 )]
 async fn cancel_builds(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
     Query(query): Query<CancelQuery>,
@@ -157,7 +157,7 @@ struct LogPage {
     responses((status = 200, body = BuildStatus))
 )]
 async fn get_build_status(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Path((_template, build)): Path<(String, BuildId)>,
     Query(page): Query<LogPage>,
@@ -224,7 +224,7 @@ fn status_name(status: Status) -> &'static str {
     responses((status = 200, body = [Build]))
 )]
 async fn list_builds(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
     Query(filter): Query<Filter>,

@@ -7,7 +7,7 @@ use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use dormouse_api::sandbox::{NewSecret, Secret};
 use dormouse_api::units::timestamp;
-use dormouse_http_common::auth::Caller;
+use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
 use dormouse_http_common::paging::{Page, Paging};
@@ -39,7 +39,7 @@ fn describe(secret: dormouse_secrets::Secret) -> Secret {
 /// Lists the caller's secrets by name, without their values.
 #[utoipa::path(get, path = "/secrets", params(Paging), responses((status = 200, body = [Secret])))]
 async fn list_secrets(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Query(paging): Query<Paging>,
 ) -> Result<Page<Secret>> {
@@ -58,7 +58,7 @@ async fn list_secrets(
     responses((status = 201, body = Secret))
 )]
 async fn create_secret(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Body(new): Body<NewSecret>,
 ) -> Result<(StatusCode, Json<Secret>)> {
@@ -74,7 +74,7 @@ async fn create_secret(
     responses((status = 200, body = Secret))
 )]
 async fn get_secret(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Path(id): Path<String>,
 ) -> Result<Json<Secret>> {
@@ -91,7 +91,7 @@ async fn get_secret(
     responses((status = 200, body = Secret))
 )]
 async fn update_secret(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Path(id): Path<String>,
     body: Result<Body<NewSecret>>,
@@ -112,7 +112,7 @@ async fn update_secret(
     responses((status = 204, description = "Deleted"))
 )]
 async fn delete_secret(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Path(id): Path<String>,
 ) -> Result<StatusCode> {

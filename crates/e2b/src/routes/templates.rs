@@ -10,7 +10,7 @@ use axum::http::StatusCode;
 use dormouse_api::template::{Aliased, Build, Status, Tag, Tagged, Tagging, Template};
 use dormouse_api::units::timestamp;
 use dormouse_base::{BuildId, UserId};
-use dormouse_http_common::auth::Caller;
+use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
 use dormouse_http_common::paging::{Page, Paging};
@@ -148,7 +148,7 @@ fn describe_template(
     responses((status = 200, body = [Template]))
 )]
 async fn list_templates(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Query(paging): Query<Paging>,
 ) -> Result<Page<Template>> {
@@ -167,7 +167,7 @@ async fn list_templates(
     responses((status = 200, body = Template))
 )]
 async fn get_template(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
 ) -> Result<Json<Template>> {
@@ -191,7 +191,7 @@ async fn get_template(
     responses((status = 204, description = "Deleted"))
 )]
 async fn delete_template(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
     quirks: Quirks,
@@ -213,7 +213,7 @@ async fn delete_template(
     responses((status = 200, body = Aliased))
 )]
 async fn get_alias(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
 ) -> Result<Json<Aliased>> {
@@ -232,7 +232,7 @@ async fn get_alias(
     responses((status = 204, description = "Done"))
 )]
 async fn set_alias(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
     Body(target): Body<Aliased>,
@@ -251,7 +251,7 @@ async fn set_alias(
     responses((status = 201, body = Tagged))
 )]
 async fn add_tags(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Body(tagging): Body<Tagging>,
 ) -> Result<(StatusCode, Json<Tagged>)> {
@@ -281,7 +281,7 @@ fn bare_tag(given: &str) -> &str {
     responses((status = 204, description = "Removed"))
 )]
 async fn remove_tags(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Body(tagging): Body<Tagging>,
 ) -> Result<StatusCode> {
@@ -299,7 +299,7 @@ async fn remove_tags(
     responses((status = 200, body = [Tag]))
 )]
 async fn list_tags(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
 ) -> Result<Json<Vec<Tag>>> {

@@ -14,7 +14,7 @@ use axum::extract::{Extension, Path, State};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use dormouse_api::template::UploadLink;
 use dormouse_base::CredentialId;
-use dormouse_http_common::auth::{Authenticated, Caller};
+use dormouse_http_common::auth::{ActingAsSelf, Authenticated};
 use dormouse_http_common::cutoff::Cutoff;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{header, query_values};
@@ -51,7 +51,7 @@ pub fn routes() -> OpenApiRouter<Arc<Node>> {
     responses((status = 201, body = UploadLink))
 )]
 async fn get_upload_link(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     Authenticated(credential): Authenticated,
     State(node): State<Arc<Node>>,
     Path((name, hash)): Path<(String, String)>,

@@ -11,8 +11,8 @@ use anyhow::{Context, ensure};
 use async_trait::async_trait;
 use dormouse_gateway::audit::Log;
 use dormouse_gateway::{
-    Authority, Gateway, Grant, Outlet, Policy, Rule, Secret, Settings, SystemNetwork, Terms,
-    TermsUnavailable, parse_roots,
+    Authority, EgressConfig, EgressConfigError, EgressGrant, Gateway, Policy, Rule, SandboxEgress,
+    Secret, Settings, SystemNetwork, parse_roots,
 };
 use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, Command};
@@ -82,18 +82,18 @@ pub async fn gateway(folder: &Path, origin: u16, rate: u32) -> anyhow::Result<(T
 }
 
 struct Sandbox {
-    terms: Arc<Terms>,
+    config: Arc<EgressConfig>,
     changes: watch::Sender<()>,
 }
 
 #[async_trait]
-impl Grant for Sandbox {
+impl EgressGrant for Sandbox {
     fn name(&self) -> &str {
         "bench"
     }
 
-    async fn terms(&self) -> Result<Arc<Terms>, TermsUnavailable> {
-        Ok(self.terms.clone())
+    async fn egress_config(&self) -> Result<Arc<EgressConfig>, EgressConfigError> {
+        Ok(self.config.clone())
     }
 
     fn changes(&self) -> watch::Receiver<()> {
@@ -136,9 +136,9 @@ async fn new_sandbox(gateway: &Gateway) -> anyhow::Result<Sandbox> {
         inspect: true,
         ..Policy::default()
     };
-    let terms = gateway.terms(&policy, vec![secret]).await;
+    let config = gateway.compile_config(&policy, vec![secret]).await;
     Ok(Sandbox {
-        terms: Arc::new(terms),
+        config: Arc::new(config),
         changes: watch::Sender::new(()),
     })
 }
@@ -150,15 +150,15 @@ pub async fn run_gateway(folder: &Path, port: u16, origin: u16, rate: u32) -> an
     std::fs::write(folder.join(GATEWAY_CA), gateway.ca_pem())?;
     let grant = Arc::new(new_sandbox(&gateway).await?);
 
-    let mut outlets = HashMap::new();
+    let mut egresses = HashMap::new();
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
     loop {
         let (socket, from) = listener.accept().await?;
-        let outlet = outlets.entry(from.ip()).or_insert_with(|| {
+        let egress = egresses.entry(from.ip()).or_insert_with(|| {
             let log = Log::new(folder.join(format!("audit-{port}-{}", from.ip())));
-            Outlet::new(gateway.clone(), grant.clone(), log)
+            SandboxEgress::new(gateway.clone(), grant.clone(), log)
         });
         socket.set_nodelay(true)?;
-        tokio::spawn(outlet.clone().serve(HOST, 443, buffered(socket)));
+        tokio::spawn(egress.clone().serve(HOST, 443, buffered(socket)));
     }
 }

@@ -42,7 +42,7 @@ pub struct Policy {
     /// Rules that allow, and override `deny`.
     pub exceptions: Vec<Rule>,
     /// Rules that allow until whoever granted them takes them back.
-    /// [`crate::Grant::used_once`] tells of their use.
+    /// [`crate::EgressGrant::used_once`] tells of their use.
     pub once: Vec<Rule>,
     /// The ports of those rules that allow and name no port. An empty list means all ports.
     pub ports: Vec<Ports>,

@@ -16,7 +16,7 @@ use super::{Transport, scrub_head};
 use crate::connection::Connection;
 use crate::policy::Access;
 use crate::refusal::Refusal;
-use crate::{Fence, Host, Terms, secrets};
+use crate::{EgressConfig, Fence, Host, secrets};
 
 /// What is known of a request that may be sent.
 pub struct Prepared {
@@ -47,14 +47,14 @@ pub async fn prepare(
     let host = &connection.host;
     let gets_secrets = transport == Transport::Tls;
     let methods = heads::check(head, host)?;
-    let terms = connection.terms().await?;
-    let mut echoes = echoes_from(host, &terms);
-    set_policy_headers(&mut head.headers, host, &terms, transport);
+    let config = connection.egress_config().await?;
+    let mut echoes = echoes_from(host, &config);
+    set_policy_headers(&mut head.headers, host, &config, transport);
 
     // The fence comes before the policy, since no rule that the owner could be asked for would
     // open it.
     let fence = if gets_secrets {
-        find_fence(connection, &terms, head)
+        find_fence(connection, &config, head)
     } else {
         None
     };
@@ -62,8 +62,8 @@ pub async fn prepare(
         Some(fence) => fenced::check_head(connection, fence, head)?,
         None => None,
     };
-    let access = check_policy(connection, &terms, methods, head.uri.path()).await?;
-    connection.use_one_time_rules(&terms);
+    let access = check_policy(connection, &config, methods, head.uri.path()).await?;
+    connection.use_one_time_rules(&config);
 
     if fence.is_some() {
         head.headers.remove(UPGRADE);
@@ -78,12 +78,12 @@ pub async fn prepare(
     let mut checked_body = Bytes::new();
     if let (Some(fence), Some(check)) = (fence, body_check) {
         let headers = &mut head.headers;
-        checked_body = fenced::check_body(connection, &terms, fence, check, headers, body).await?;
+        checked_body = fenced::check_body(connection, &config, fence, check, headers, body).await?;
     }
 
     let mut used_secrets = Vec::new();
     if gets_secrets {
-        used_secrets = swap_secrets(head, host, &terms, fence, &mut echoes)?;
+        used_secrets = swap_secrets(head, host, &config, fence, &mut echoes)?;
     }
     let mut accepts_gzip = false;
     if !echoes.is_empty() {
@@ -104,18 +104,23 @@ pub async fn prepare(
 }
 
 /// A host may repeat what an earlier request gave it, so this is all of its secrets, used or not.
-fn echoes_from(host: &Host, terms: &Terms) -> Matcher {
+fn echoes_from(host: &Host, config: &EgressConfig) -> Matcher {
     let mut echoes = Matcher::default();
-    for active in terms.secrets_for(host) {
+    for active in config.secrets_for(host) {
         echoes.include(&active.echoes);
     }
     echoes
 }
 
-fn set_policy_headers(headers: &mut HeaderMap, host: &Host, terms: &Terms, transport: Transport) {
-    for (name, value) in terms.policy.headers_for(host) {
+fn set_policy_headers(
+    headers: &mut HeaderMap,
+    host: &Host,
+    config: &EgressConfig,
+    transport: Transport,
+) {
+    for (name, value) in config.policy.headers_for(host) {
         // A placeholder that will not be swapped would only mislead the server.
-        if transport != Transport::Tls && has_placeholder(value, host, terms) {
+        if transport != Transport::Tls && has_placeholder(value, host, config) {
             continue;
         }
         if let (Ok(name), Ok(value)) = (name.parse::<HeaderName>(), value.parse::<HeaderValue>()) {
@@ -124,17 +129,21 @@ fn set_policy_headers(headers: &mut HeaderMap, host: &Host, terms: &Terms, trans
     }
 }
 
-fn has_placeholder(text: &str, host: &Host, terms: &Terms) -> bool {
-    terms
+fn has_placeholder(text: &str, host: &Host, config: &EgressConfig) -> bool {
+    config
         .secrets_for(host)
         .any(|active| text.contains(&active.secret.placeholder))
 }
 
 /// The fence that the request must pass, if there is one.
-fn find_fence<'a>(connection: &'a Connection, terms: &'a Terms, head: &Parts) -> Option<&'a Fence> {
+fn find_fence<'a>(
+    connection: &'a Connection,
+    config: &'a EgressConfig,
+    head: &Parts,
+) -> Option<&'a Fence> {
     let host = &connection.host;
     let port = connection.port;
-    for active in terms.secrets_for(host) {
+    for active in config.secrets_for(host) {
         let Some(fence) = &active.secret.fence else {
             continue;
         };
@@ -143,7 +152,7 @@ fn find_fence<'a>(connection: &'a Connection, terms: &'a Terms, head: &Parts) ->
         }
         // Paths that are open only for the fence's sake must be no way out with another token.
         if fence.covers(host, port, head.uri.path())
-            && terms
+            && config
                 .policy
                 .check_request(host, port, &head.method, "/")
                 .is_err()
@@ -157,15 +166,16 @@ fn find_fence<'a>(connection: &'a Connection, terms: &'a Terms, head: &Parts) ->
 /// The policy must allow every one of the `methods` that a server might take the request to have.
 async fn check_policy(
     connection: &Connection,
-    terms: &Terms,
+    config: &EgressConfig,
     methods: Vec<Method>,
     path: &str,
 ) -> Result<Access, Refusal> {
     let mut access = Access::ByRequest;
     for method in methods {
-        let decision = terms
-            .policy
-            .check_request(&connection.host, connection.port, &method, path);
+        let decision =
+            config
+                .policy
+                .check_request(&connection.host, connection.port, &method, path);
         access = connection.enforce(decision).await?;
     }
     Ok(access)
@@ -175,11 +185,11 @@ async fn check_policy(
 fn swap_secrets(
     head: &mut Parts,
     host: &Host,
-    terms: &Terms,
+    config: &EgressConfig,
     passed_fence: Option<&Fence>,
     echoes: &mut Matcher,
 ) -> Result<Vec<String>, Refusal> {
-    let usable = terms
+    let usable = config
         .secrets_for(host)
         .map(|active| &active.secret)
         .filter(|secret| secret.fence.is_none() || secret.fence.as_ref() == passed_fence);

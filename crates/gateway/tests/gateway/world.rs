@@ -11,8 +11,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use dormouse_gateway::audit::{Entry, Log};
 use dormouse_gateway::{
-    Authority, Gateway, Grant, Io, Network, Outlet, Permit, Policy, Rule, Secret, Settings,
-    SystemNetwork, Terms, TermsUnavailable, parse_roots,
+    Authority, EgressConfig, EgressConfigError, EgressGrant, Gateway, Io, Network, Permit, Policy,
+    Rule, SandboxEgress, Secret, Settings, SystemNetwork, parse_roots,
 };
 use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
@@ -177,20 +177,20 @@ fn has_tls(port: u16) -> bool {
 
 /// A sandbox with the secret `KEY` for `api.test` and `impostor.test`, and `QUERY` for `api.test`.
 struct Sandbox {
-    terms: watch::Sender<Arc<Terms>>,
+    config: watch::Sender<Arc<EgressConfig>>,
     changed: watch::Sender<()>,
     /// All that the gateway has told the sandbox's owner.
     reports: Mutex<Vec<String>>,
 }
 
 #[async_trait]
-impl Grant for Sandbox {
+impl EgressGrant for Sandbox {
     fn name(&self) -> &str {
         "box"
     }
 
-    async fn terms(&self) -> Result<Arc<Terms>, TermsUnavailable> {
-        Ok(self.terms.borrow().clone())
+    async fn egress_config(&self) -> Result<Arc<EgressConfig>, EgressConfigError> {
+        Ok(self.config.borrow().clone())
     }
 
     fn changes(&self) -> watch::Receiver<()> {
@@ -229,7 +229,7 @@ pub struct World {
     pub network: Arc<FakeNetwork>,
     sandbox: Arc<Sandbox>,
     pub gateway: Arc<Gateway>,
-    outlet: Arc<Outlet>,
+    egress: Arc<SandboxEgress>,
     log: Arc<Log>,
     heads: Arc<Mutex<Vec<String>>>,
     _folder: tempfile::TempDir,
@@ -267,20 +267,20 @@ impl World {
     }
 
     async fn around(gateway: Arc<Gateway>, network: Arc<FakeNetwork>, policy: Policy) -> Self {
-        let terms = watch::Sender::new(gateway.terms(&policy, secrets()).await.into());
+        let config = watch::Sender::new(gateway.compile_config(&policy, secrets()).await.into());
         let sandbox = Arc::new(Sandbox {
-            terms,
+            config,
             changed: watch::Sender::new(()),
             reports: Mutex::default(),
         });
         let folder = tempfile::tempdir().unwrap();
         let log = Log::new(folder.path().into());
-        let outlet = Outlet::new(gateway.clone(), sandbox.clone(), log.clone());
+        let egress = SandboxEgress::new(gateway.clone(), sandbox.clone(), log.clone());
         Self {
             network,
             sandbox,
             gateway,
-            outlet,
+            egress,
             log,
             heads: Arc::default(),
             _folder: folder,
@@ -289,8 +289,8 @@ impl World {
 
     pub async fn set_policy(&self, policy: Policy) {
         self.sandbox
-            .terms
-            .send_replace(self.gateway.terms(&policy, secrets()).await.into());
+            .config
+            .send_replace(self.gateway.compile_config(&policy, secrets()).await.into());
         self.sandbox.changed.send_replace(());
     }
 
@@ -361,9 +361,9 @@ impl World {
     /// Opens a connection as the guest would.
     pub fn connect(&self, host: &str, port: u16) -> Socket {
         let (guest, far) = duplex(16 * 1024);
-        let outlet = self.outlet.clone();
+        let egress = self.egress.clone();
         let host = host.to_owned();
-        tokio::spawn(async move { outlet.serve(&host, port, far).await });
+        tokio::spawn(async move { egress.serve(&host, port, far).await });
         Box::new(guest)
     }
 

@@ -16,7 +16,7 @@ use axum::response::{IntoResponse, Response};
 use dormouse_api::tools::GraphqlRequest;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract;
-use dormouse_tools::{Caller, Tools};
+use dormouse_tools::{ToolCaller, Tools};
 use tokio::sync::Semaphore;
 
 use self::schema::{Mutation, Query};
@@ -43,7 +43,7 @@ impl Graphql {
     }
 
     /// Runs the query in a request's body on behalf of `caller`.
-    pub async fn answer(&self, caller: Caller, request: Request) -> Response {
+    pub async fn answer(&self, caller: ToolCaller, request: Request) -> Response {
         let body = match read_body(request).await {
             Ok(body) => body,
             Err(error) => return error.into_response(),

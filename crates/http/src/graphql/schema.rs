@@ -8,7 +8,7 @@ use std::sync::Arc;
 use async_graphql::{Context, Json, Object, SimpleObject};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use dormouse_tools::{Caller, Format, Input, Listed, Permission, Shown, Tools};
+use dormouse_tools::{Format, Input, Permission, Shown, ToolCaller, ToolWithPermission, Tools};
 use serde_json::{Value, json};
 
 /// The complexity of a field that may hold megabytes. Without it, aliases could ask for such a
@@ -79,7 +79,7 @@ impl Query {
         context: &Context<'_>,
         path: Option<String>,
     ) -> async_graphql::Result<Vec<Tool>> {
-        let caller = context.data::<Caller>()?;
+        let caller = context.data::<ToolCaller>()?;
         let listed = match path.as_deref().map(split_path) {
             None => self.tools.list(caller, None).await?,
             Some((namespace, None)) => self.tools.list(caller, Some(namespace)).await?,
@@ -112,7 +112,7 @@ impl Mutation {
         files: Option<Json<BTreeMap<String, String>>>,
         wait: Option<u32>,
     ) -> async_graphql::Result<ToolCall> {
-        let caller = context.data::<Caller>()?;
+        let caller = context.data::<ToolCaller>()?;
         let files = files.map(|files| files.0).unwrap_or_default();
 
         let shown = match (path.as_deref().map(split_path), argv) {
@@ -145,7 +145,7 @@ fn split_path(path: &str) -> (&str, Option<&str>) {
     }
 }
 
-fn describe_tool(listed: Listed) -> Tool {
+fn describe_tool(listed: ToolWithPermission) -> Tool {
     let effect = json!(listed.tool.effect);
     Tool {
         path: listed.path(),

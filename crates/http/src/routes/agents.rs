@@ -5,7 +5,7 @@ use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use dormouse_api::chat as api;
 use dormouse_chat::{Agent, AgentSpec, LoopSpec};
-use dormouse_http_common::auth::Caller;
+use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
 use dormouse_node::{Node, agents, policies};
@@ -25,7 +25,7 @@ pub fn routes() -> OpenApiRouter<App> {
 /// Lists the caller's agents.
 #[utoipa::path(get, path = "/api/v1/agents", responses((status = 200, body = [api::Agent])))]
 async fn list_agents(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
 ) -> Result<Json<Vec<api::Agent>>> {
     let agents = app.agent.agents.list(&user.id).await?;
@@ -40,7 +40,7 @@ async fn list_agents(
     responses((status = 201, body = api::Agent))
 )]
 async fn create_agent(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Body(body): Body<api::Agent>,
 ) -> Result<(StatusCode, Json<api::Agent>)> {
@@ -59,7 +59,7 @@ async fn create_agent(
     responses((status = 200, body = api::Agent))
 )]
 async fn get_agent(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<Json<api::Agent>> {
@@ -78,7 +78,7 @@ async fn get_agent(
     responses((status = 200, body = api::Agent))
 )]
 async fn update_agent(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(name): Path<String>,
     body: Result<Body<api::Agent>>,
@@ -100,7 +100,7 @@ async fn update_agent(
     responses((status = 204, description = "Deleted"))
 )]
 async fn delete_agent(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<StatusCode> {

@@ -11,7 +11,7 @@ use dormouse_http_common::auth::{Acting, Authenticated, OwnChat};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::{self, Body, header};
 use dormouse_http_common::links::origin_for;
-use dormouse_node::triggers::{self, Listed};
+use dormouse_node::triggers::{self, TriggerWithEndUser};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -207,14 +207,14 @@ fn parse_schedule(body: api::NewSchedule) -> Schedule {
     Schedule::new(&body.cron, time_zone, body.text, fires_once)
 }
 
-fn describe_schedule(schedule: Listed<Schedule>) -> api::Schedule {
+fn describe_schedule(schedule: TriggerWithEndUser<Schedule>) -> api::Schedule {
     api::Schedule {
         end_user: schedule.end_user.map(String::from),
         ..dormouse_chat::describe_schedule(schedule.trigger)
     }
 }
 
-fn describe_webhook(webhook: Listed<Webhook>, origin: &str) -> api::Webhook {
+fn describe_webhook(webhook: TriggerWithEndUser<Webhook>, origin: &str) -> api::Webhook {
     let trigger = webhook.trigger;
     api::Webhook {
         url: format!("{origin}/hooks/{}", trigger.id),

@@ -296,7 +296,7 @@ pub fn describe(summary: Summary) -> api::Chat {
         harness: chat.spec.agent.harness.into(),
         title: chat.title,
         latest,
-        unread: chat.news_seq > chat.read_seq,
+        unread: chat.notifiable_seq > chat.read_seq,
         sandbox: chat.sandbox.map(String::from).unwrap_or_default(),
         sandbox_state: sandbox_state.map(|state| state.name().into()),
         repository: checkout.map(|checkout| describe_checkout(checkout, watch)),

@@ -5,7 +5,7 @@ use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use dormouse_api::memory::NOTICE_HEADER;
 use dormouse_api::tools::{Connection, NewConnection, Offer};
-use dormouse_http_common::auth::{Authenticated, Caller};
+use dormouse_http_common::auth::{ActingAsSelf, Authenticated};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
 use dormouse_http_common::links::origin_for;
@@ -28,14 +28,14 @@ pub fn routes() -> OpenApiRouter<App> {
 
 /// Lists the services whose settings dormouse knows, so that they can be connected by name.
 #[utoipa::path(get, path = "/api/v1/offers", responses((status = 200, body = [Offer])))]
-async fn list_offers(_: Caller) -> Json<Vec<Offer>> {
+async fn list_offers(_: ActingAsSelf) -> Json<Vec<Offer>> {
     Json(dormouse_tools::offers())
 }
 
 /// Lists the caller's MCP servers and mail accounts.
 #[utoipa::path(get, path = "/api/v1/connections", responses((status = 200, body = [Connection])))]
 async fn list_connections(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
 ) -> Result<Json<Vec<Connection>>> {
     let all = app.tools.connections.list(&user.id).await?;
@@ -56,7 +56,7 @@ async fn list_connections(
     responses((status = 201, body = Connection))
 )]
 async fn put_connection(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(name): Path<String>,
     Body(new): Body<NewConnection>,
@@ -77,7 +77,7 @@ async fn put_connection(
     responses((status = 204, description = "Deleted"))
 )]
 async fn delete_connection(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<(StatusCode, HeaderMap)> {
@@ -95,7 +95,7 @@ async fn delete_connection(
     responses((status = 200, body = Connection))
 )]
 async fn try_connection(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     Authenticated(credential): Authenticated,
     State(app): State<App>,
     Path(name): Path<String>,

@@ -10,7 +10,7 @@ use dormouse_api::device::{
 };
 use dormouse_api::units::timestamp;
 use dormouse_base::DeviceId;
-use dormouse_http_common::auth::{Authenticated, Caller, Paired, ThisDevice};
+use dormouse_http_common::auth::{ActingAsSelf, Authenticated, Paired, ThisDevice};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{Body, promptly};
 use dormouse_http_common::links::origin_for;
@@ -41,7 +41,7 @@ pub fn routes() -> OpenApiRouter<App> {
 /// revoked.
 #[utoipa::path(post, path = "/api/v1/pairings", responses((status = 201, body = Pairing)))]
 async fn create_pairing(
-    _: Caller,
+    _: ActingAsSelf,
     Authenticated(issuer): Authenticated,
     State(app): State<App>,
     headers: HeaderMap,
@@ -92,7 +92,10 @@ async fn pair_device(
 
 /// Lists the caller's paired devices, oldest first.
 #[utoipa::path(get, path = "/api/v1/devices", responses((status = 200, body = [Device])))]
-async fn list_devices(Caller(user): Caller, State(app): State<App>) -> Result<Json<Vec<Device>>> {
+async fn list_devices(
+    ActingAsSelf(user): ActingAsSelf,
+    State(app): State<App>,
+) -> Result<Json<Vec<Device>>> {
     let devices = app.store.devices(&user.id).await?;
     Ok(Json(devices.into_iter().map(describe).collect()))
 }
@@ -108,7 +111,7 @@ async fn list_devices(Caller(user): Caller, State(app): State<App>) -> Result<Js
     responses((status = 204, description = "The device is signed out")),
 )]
 async fn sign_out(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(id): Path<DeviceId>,
     paired: Option<Extension<Paired>>,
@@ -130,7 +133,7 @@ async fn sign_out(
 /// A device's cookie is renewed by the response.
 #[utoipa::path(get, path = "/api/v1/session", responses((status = 200, body = Session)))]
 async fn get_session(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     paired: Option<Extension<Paired>>,
 ) -> Result<impl IntoResponse> {

@@ -8,7 +8,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use dormouse_api::memory::EndUser;
 use dormouse_base::EndUserId;
-use dormouse_http_common::auth::Caller;
+use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::Result;
 use dormouse_node::end_users;
 use tokio_util::io::ReaderStream;
@@ -29,7 +29,7 @@ pub fn routes() -> OpenApiRouter<App> {
 /// Lists the end users who have a memory, a sandbox, a chat, a vault or a browser profile here.
 #[utoipa::path(get, path = "/api/v1/end-users", responses((status = 200, body = [EndUser])))]
 async fn list_end_users(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
 ) -> Result<Json<Vec<EndUser>>> {
     let all = end_users::list(&app, &user.id).await?;
@@ -47,7 +47,7 @@ async fn list_end_users(
     responses((status = 200, content_type = "application/x-tar", description = "The archive"))
 )]
 async fn export_end_user(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(id): Path<EndUserId>,
 ) -> Result<Response> {
@@ -70,7 +70,7 @@ async fn export_end_user(
     responses((status = 204, description = "Nothing is held on the end user"))
 )]
 async fn erase_end_user(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(id): Path<String>,
 ) -> Result<StatusCode> {

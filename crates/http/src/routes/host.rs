@@ -7,7 +7,7 @@ use axum::response::{IntoResponse, Response};
 use dormouse_api::host::ServerStatus;
 use dormouse_api::process::SANDBOX_HEADER;
 use dormouse_base::SandboxId;
-use dormouse_http_common::auth::{Caller, Operator, access_token_holder};
+use dormouse_http_common::auth::{ActingAsSelf, Operator, access_token_holder};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::header;
 use dormouse_node::Node;
@@ -67,13 +67,13 @@ fn not_running(error: dormouse_sandbox::Error) -> Error {
     path = "/api/v1/openapi.json",
     responses((status = 200, description = "This document")),
 )]
-async fn get_openapi(_: Caller, Extension(document): Extension<OpenApiDocument>) -> Response {
+async fn get_openapi(_: ActingAsSelf, Extension(document): Extension<OpenApiDocument>) -> Response {
     Json(&*document.0).into_response()
 }
 
 /// Returns the server's version, its driver, and notices of what its operator should know.
 #[utoipa::path(get, path = "/api/v1/status", responses((status = 200, body = ServerStatus)))]
-async fn get_status(_: Caller, State(app): State<App>) -> Json<ServerStatus> {
+async fn get_status(_: ActingAsSelf, State(app): State<App>) -> Json<ServerStatus> {
     Json(status(&app))
 }
 

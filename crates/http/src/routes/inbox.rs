@@ -3,7 +3,7 @@
 use axum::extract::State;
 use axum::response::Response;
 use dormouse_api::chat::Changes;
-use dormouse_http_common::auth::Caller;
+use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::Error;
 use dormouse_http_common::events;
 use dormouse_node::chat_feed::{ChatFeed, Update};
@@ -27,7 +27,7 @@ pub fn routes() -> OpenApiRouter<App> {
     path = "/api/v1/inbox",
     responses((status = 200, content_type = "text/event-stream", body = Changes))
 )]
-async fn follow_chats(Caller(user): Caller, State(app): State<App>) -> Response {
+async fn follow_chats(ActingAsSelf(user): ActingAsSelf, State(app): State<App>) -> Response {
     let feed = ChatFeed::new(app.node().clone(), user.id);
     events::stream(stream::try_unfold(feed, next_event))
 }

@@ -7,7 +7,7 @@ use axum::http::{StatusCode, Uri};
 use axum::response::Response;
 use dormouse_api::host::{Harness, Progress};
 use dormouse_api::units::timestamp;
-use dormouse_http_common::auth::{Caller, Operator};
+use dormouse_http_common::auth::{ActingAsSelf, Operator};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::query_values;
 use dormouse_node::library::{self, HarnessInstall, TemplateBuild};
@@ -48,7 +48,7 @@ struct BuildQuery {
 )]
 async fn build_template(
     _: Operator,
-    Caller(operator): Caller,
+    ActingAsSelf(operator): ActingAsSelf,
     State(app): State<App>,
     Path(name): Path<String>,
     Query(query): Query<BuildQuery>,

@@ -9,7 +9,7 @@
 //!    all. Rules and operations of several steps belong there, and know nothing of HTTP.
 //! 3. Write the handler in the file for its subject:
 //!    - Its first argument is an extractor from `dormouse_http_common::auth`, which decides who
-//!      may call it: `Caller`, `Operator`, `OwnChat` and so on. Without one, anybody may.
+//!      may call it: `ActingAsSelf`, `Operator`, `OwnChat` and so on. Without one, anybody may.
 //!    - Its `#[utoipa::path]` gives the method, the path and the types. Under `/api/v1`, a query
 //!      parameter or a body that is not declared there is refused.
 //!    - Its name is the OpenAPI operation id, and its doc comment is the API's reference.

@@ -5,7 +5,7 @@
 use axum::Json;
 use axum::extract::State;
 use dormouse_api::network as api;
-use dormouse_http_common::auth::{Caller, OwnSandbox};
+use dormouse_http_common::auth::{ActingAsSelf, OwnSandbox};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
 use dormouse_node::policies::{self, texts};
@@ -72,7 +72,7 @@ async fn change_policy(
 
 /// Lists the groups of hosts that a rule can name.
 #[utoipa::path(get, path = "/api/v1/groups", responses((status = 200, body = [api::Group])))]
-async fn list_groups(_: Caller, State(app): State<App>) -> Json<Vec<api::Group>> {
+async fn list_groups(_: ActingAsSelf, State(app): State<App>) -> Json<Vec<api::Group>> {
     let groups = app.gateway.groups();
     let names: Vec<&str> = groups.names().collect();
 

@@ -7,7 +7,7 @@ use dormouse_agent::repository::{self, Change, Changes, Watch};
 use dormouse_api::repository as api;
 use dormouse_chat::Checkout;
 use dormouse_forge::{Forge, Identity, Pull, Repository};
-use dormouse_http_common::auth::{Caller, OwnChat};
+use dormouse_http_common::auth::{ActingAsSelf, OwnChat};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
 use dormouse_node::forges;
@@ -35,7 +35,7 @@ pub fn routes() -> OpenApiRouter<App> {
 /// Lists the forges that the caller has connected.
 #[utoipa::path(get, path = "/api/v1/forges", responses((status = 200, body = [api::Forge])))]
 async fn list_forges(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
 ) -> Result<Json<Vec<api::Forge>>> {
     let forges = app.forges.list(&user.id).await?;
@@ -56,7 +56,7 @@ async fn list_forges(
     )
 )]
 async fn connect_forge(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Body(body): Body<api::NewForge>,
 ) -> Result<(StatusCode, Json<api::Forge>)> {
@@ -78,7 +78,7 @@ async fn connect_forge(
     responses((status = 204, description = "Deleted"))
 )]
 async fn disconnect_forge(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(forge): Path<String>,
 ) -> Result<StatusCode> {
@@ -94,7 +94,7 @@ async fn disconnect_forge(
     responses((status = 200, body = [api::Repository]))
 )]
 async fn list_repositories(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(forge): Path<String>,
 ) -> Result<Json<Vec<api::Repository>>> {
@@ -125,7 +125,7 @@ impl RepositoryPath {
     responses((status = 200, body = api::RepositoryDetail))
 )]
 async fn get_repository(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(path): Path<RepositoryPath>,
 ) -> Result<Json<api::RepositoryDetail>> {
@@ -148,7 +148,7 @@ async fn get_repository(
     responses((status = 204, description = "Stored"))
 )]
 async fn set_setup(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(path): Path<RepositoryPath>,
     body: Result<Body<api::Setup>>,

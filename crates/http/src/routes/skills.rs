@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
 use dormouse_api::tools::Skill;
-use dormouse_http_common::auth::Caller;
+use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract;
 use dormouse_node::library;
@@ -21,7 +21,10 @@ pub fn routes() -> OpenApiRouter<App> {
 
 /// Lists the caller's skills.
 #[utoipa::path(get, path = "/api/v1/skills", responses((status = 200, body = [Skill])))]
-async fn list_skills(Caller(user): Caller, State(app): State<App>) -> Result<Json<Vec<Skill>>> {
+async fn list_skills(
+    ActingAsSelf(user): ActingAsSelf,
+    State(app): State<App>,
+) -> Result<Json<Vec<Skill>>> {
     let skills = app.library.skills(&user.id).await?;
     Ok(Json(skills.all.into_iter().map(describe).collect()))
 }
@@ -36,7 +39,7 @@ async fn list_skills(Caller(user): Caller, State(app): State<App>) -> Result<Jso
     responses((status = 201, body = Skill))
 )]
 async fn add_skill(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     request: Request,
 ) -> Result<(StatusCode, Json<Skill>)> {
@@ -53,7 +56,7 @@ async fn add_skill(
     responses((status = 204, description = "Deleted"))
 )]
 async fn delete_skill(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<StatusCode> {

@@ -7,13 +7,13 @@ use axum::extract::{Path, Query, Request, State};
 use axum::response::Response;
 use dormouse_api::tools::{AgentTool, GraphqlRequest, ToolCall, ToolRules, Verdict};
 use dormouse_base::SandboxId;
-use dormouse_http_common::auth::{Acting, Caller};
+use dormouse_http_common::auth::{Acting, ActingAsSelf};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
 use dormouse_node::agents::{self, AgentTools};
 use dormouse_node::tool_calls;
 use dormouse_store::CallFilter;
-use dormouse_tools::{Listed, Role};
+use dormouse_tools::{Role, ToolWithPermission};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
@@ -41,8 +41,8 @@ pub fn routes() -> OpenApiRouter<App> {
     responses((status = 200, description = "`data` and `errors`"))
 )]
 async fn graphql(acting: Acting, State(app): State<App>, request: Request) -> Response {
-    let memory = acting.principal().id();
-    let caller = dormouse_tools::Caller {
+    let memory = acting.memory_key().id();
+    let caller = dormouse_tools::ToolCaller {
         end_user: acting.end_user,
         memory: Some(memory),
         ..tool_calls::owner_as_caller(acting.user.id)
@@ -96,7 +96,7 @@ async fn list_calls(
     responses((status = 200, body = [AgentTool]))
 )]
 async fn get_agent_tools(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(name): Path<String>,
 ) -> Result<Json<Vec<AgentTool>>> {
@@ -116,7 +116,7 @@ async fn get_agent_tools(
     responses((status = 200, body = [AgentTool]))
 )]
 async fn change_agent_tools(
-    Caller(user): Caller,
+    ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(name): Path<String>,
     Body(changes): Body<BTreeMap<String, Option<Verdict>>>,
@@ -138,7 +138,7 @@ fn describe_tools(AgentTools { tools, rules }: AgentTools) -> Vec<AgentTool> {
         .collect()
 }
 
-fn describe_tool(listed: Listed, rules: &ToolRules) -> AgentTool {
+fn describe_tool(listed: ToolWithPermission, rules: &ToolRules) -> AgentTool {
     AgentTool {
         path: listed.path(),
         main: listed.verdict(Role::Main, rules),

@@ -5,7 +5,7 @@ use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use dormouse_api::host as api;
 use dormouse_api::units::timestamp;
-use dormouse_http_common::auth::{Caller, Operator, OperatorKey};
+use dormouse_http_common::auth::{ActingAsSelf, Operator, OperatorKey};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
 use dormouse_node::users::{self, IssuedKey};
@@ -76,7 +76,10 @@ async fn replace_key(
 
 /// Returns the caller's limits, and how much of each they use.
 #[utoipa::path(get, path = "/api/v1/quota", responses((status = 200, body = api::Allowance)))]
-async fn get_quota(Caller(user): Caller, State(app): State<App>) -> Result<Json<api::Allowance>> {
+async fn get_quota(
+    ActingAsSelf(user): ActingAsSelf,
+    State(app): State<App>,
+) -> Result<Json<api::Allowance>> {
     let allowance = quotas::describe(&app, &user).await?;
     Ok(Json(allowance))
 }

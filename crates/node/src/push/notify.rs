@@ -1,6 +1,6 @@
-//! Notifies devices of a chat's *news*: a turn that has finished or failed, or needs its owner.
+//! Notifies devices when a chat's turn has finished or failed, or needs its owner.
 //!
-//! A device that shows the app is notified later, once it no longer does, and only if the news is
+//! A device that shows the app is notified later, once it no longer does, and only if the event is
 //! still unread. The store records a notification as sent only afterwards, so a crash can repeat
 //! one but never lose one.
 
@@ -23,9 +23,9 @@ use crate::Node;
 /// The seconds to wait before each attempt, for a push service that is down or busy.
 const ATTEMPT_DELAYS: [u64; 5] = [0, 2, 10, 60, 300];
 
-/// The task that notifies devices of one chat's news.
+/// The task that notifies devices of one event in a chat.
 struct Notifier {
-    news_seq: i64,
+    notifiable_seq: i64,
     task: JoinHandle<()>,
 }
 
@@ -36,9 +36,9 @@ enum Delivery {
     Deferred(anyhow::Error),
 }
 
-/// Notifies devices of every chat's news, for as long as the server runs.
+/// Sends every chat's notifications as they fall due, for as long as the server runs.
 pub async fn send_notifications(node: Arc<Node>) {
-    let mut news = node.agent.log.subscribe_to_notifications();
+    let mut due_chats = node.agent.log.subscribe_to_notifications();
     let mut notifiers = HashMap::<ChatId, Notifier>::new();
     let mut due = chats_with_notifications_due(&node).await;
     loop {
@@ -46,7 +46,7 @@ pub async fn send_notifications(node: Arc<Node>) {
         for id in due {
             start_notifier(&node, id, &mut notifiers).await;
         }
-        due = match news.recv().await {
+        due = match due_chats.recv().await {
             Ok(id) => vec![id],
             Err(RecvError::Lagged(_)) => chats_with_notifications_due(&node).await,
             Err(RecvError::Closed) => return,
@@ -55,33 +55,39 @@ pub async fn send_notifications(node: Arc<Node>) {
 }
 
 async fn chats_with_notifications_due(node: &Node) -> Vec<ChatId> {
-    let chats = node.store.chats_with_untold_news().await;
+    let chats = node.store.chats_with_notifications_due().await;
     chats.unwrap_or_else(|error| {
-        tracing::warn!(%error, "cannot list the chats that have news");
+        tracing::warn!(%error, "cannot list the chats that have a notification due");
         Vec::new()
     })
 }
 
-/// Starts notifying devices of a chat's latest news, and gives up on the chat's older news.
+/// Starts sending a chat's latest notification, and gives up on its older ones.
 async fn start_notifier(node: &Arc<Node>, id: ChatId, notifiers: &mut HashMap<ChatId, Notifier>) {
     let chat: Chat = match node.store.chat(&id).await {
         Ok(Some(chat)) => chat,
         Ok(None) => return,
         Err(error) => {
-            tracing::warn!(chat = %id, %error, "cannot read a chat that has news");
+            tracing::warn!(chat = %id, %error, "cannot read a chat that has a notification due");
             return;
         }
     };
-    let news_seq = chat.news_seq;
-    let was_sent = news_seq <= chat.told_seq;
+    let notifiable_seq = chat.notifiable_seq;
+    let was_sent = notifiable_seq <= chat.notified_seq;
     let running = notifiers.get(&id);
-    let is_under_way = running.is_some_and(|notifier| notifier.news_seq >= news_seq);
+    let is_under_way = running.is_some_and(|notifier| notifier.notifiable_seq >= notifiable_seq);
     if was_sent || is_under_way {
         return;
     }
 
     let task = tokio::spawn(notify_all_devices(node.clone(), chat));
-    if let Some(outdated) = notifiers.insert(id, Notifier { news_seq, task }) {
+    if let Some(outdated) = notifiers.insert(
+        id,
+        Notifier {
+            notifiable_seq,
+            task,
+        },
+    ) {
         outdated.task.abort();
     }
 }
@@ -97,15 +103,15 @@ async fn notify_all_devices(node: Arc<Node>, chat: Chat) {
     } else if visible.is_empty() {
         notify_group(&node, &chat, &hidden).await;
     } else {
-        // Whichever group finishes first records the news as sent. Otherwise a screen that stays
-        // on would have each restart notify the phones again.
+        // Whichever group finishes first records the notification as sent. Otherwise a screen that
+        // stays on would have each restart notify the phones again.
         let to_hidden = notify_group(&node, &chat, &hidden);
         let to_visible = notify_group(&node, &chat, &visible);
         join(to_hidden, to_visible).await;
     }
 }
 
-/// Notifies each of these devices, and then records the chat's news as sent.
+/// Notifies each of these devices, and then records the chat's notification as sent.
 async fn notify_group(node: &Node, chat: &Chat, devices: &[Device]) {
     let mut notifications = Vec::new();
     for device in devices {
@@ -114,7 +120,11 @@ async fn notify_group(node: &Node, chat: &Chat, devices: &[Device]) {
     join_all(notifications).await;
 
     // If this fails, the worst that follows is a repeated notification.
-    if let Err(error) = node.store.mark_chat_told(&chat.id, chat.news_seq).await {
+    if let Err(error) = node
+        .store
+        .mark_chat_notified(&chat.id, chat.notifiable_seq)
+        .await
+    {
         tracing::warn!(chat = %chat.id, %error, "cannot record that a notification was sent");
     }
 }
@@ -127,15 +137,15 @@ async fn notify_or_warn(node: &Node, chat: &Chat, device: &DeviceId) {
 }
 
 async fn notify_device(node: &Node, chat: &Chat, device: &DeviceId) -> anyhow::Result<()> {
-    let message = news_message(chat)?;
+    let message = notification_json(chat)?;
     let mut last_failure = anyhow!("it was not tried");
     for delay in ATTEMPT_DELAYS {
         tokio::time::sleep(Duration::from_secs(delay)).await;
         node.push.wait_until_hidden(device).await;
 
-        // While this waited, the news may have been read, or the device signed out.
+        // While this waited, the event may have been read, or the device signed out.
         let current: Option<Chat> = node.store.chat(&chat.id).await?;
-        let is_unread = current.is_some_and(|current| current.read_seq < chat.news_seq);
+        let is_unread = current.is_some_and(|current| current.read_seq < chat.notifiable_seq);
         if !is_unread {
             return Ok(());
         }
@@ -153,15 +163,15 @@ async fn notify_device(node: &Node, chat: &Chat, device: &DeviceId) -> anyhow::R
 }
 
 /// The JSON from which the app's service worker makes a notification.
-fn news_message(chat: &Chat) -> anyhow::Result<String> {
-    let Latest { kind, text } = Latest::of(chat).context("it has no news")?;
+fn notification_json(chat: &Chat) -> anyhow::Result<String> {
+    let Latest { kind, text } = Latest::of(chat).context("it has nothing to notify of")?;
     let mut title = chat.title.as_ref().unwrap_or(&chat.agent).clone();
     if let Some(end_user) = &chat.spec.end_user {
         title = format!("End user {end_user}: {title}");
     }
     let message = json!({
         "chat": chat.id,
-        "seq": chat.news_seq,
+        "seq": chat.notifiable_seq,
         "kind": kind,
         "title": title,
         "text": text,

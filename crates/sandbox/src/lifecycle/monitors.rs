@@ -33,7 +33,7 @@ pub fn start(sandbox: &Arc<Sandbox>, vm: &mut Vm) -> Arc<Activity> {
 
     vm.watch_disk(sandbox.shared.capacity.disk_watch());
     vm.spawn(outbound::forward(
-        sandbox.guest_outlet(),
+        sandbox.guest_egress(),
         guest.link.clone(),
     ));
     vm.spawn(report_stalls(sandbox.clone(), stalled));

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use dormouse_gateway::{
-    Grant, Io, Outlet, Policy, PushGuard, Rule, Secret, Terms, TermsUnavailable,
+    EgressConfig, EgressConfigError, EgressGrant, Io, Policy, PushGuard, Rule, SandboxEgress,
+    Secret,
 };
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -25,22 +26,25 @@ const MAX_REPORTS: usize = 8;
 impl Sandbox {
     /// The sandbox's way out, for the host to use in its name. Using it wakes nothing, and leads
     /// to none of the server's own services.
-    pub fn outlet(self: &Arc<Self>) -> Arc<Outlet> {
-        SandboxGrant::new(self.clone()).into_outlet()
+    pub fn egress(self: &Arc<Self>) -> Arc<SandboxEgress> {
+        SandboxGrant::new(self.clone()).into_egress()
     }
 
     /// The way out for the guest's own connections.
-    pub(crate) fn guest_outlet(self: &Arc<Self>) -> Arc<Outlet> {
+    pub(crate) fn guest_egress(self: &Arc<Self>) -> Arc<SandboxEgress> {
         let mut grant = SandboxGrant::new(self.clone());
         grant.has_services = !self.spec.image.offline;
-        grant.into_outlet()
+        grant.into_egress()
     }
 
     /// Reads the policy, and unseals the secrets that go with it.
-    async fn read_terms(&self) -> Result<Terms, Error> {
+    async fn read_config(&self) -> Result<EgressConfig, Error> {
         let shared = &self.shared;
         if self.spec.image.offline {
-            return Ok(shared.gateway.terms(&Policy::default(), Vec::new()).await);
+            return Ok(shared
+                .gateway
+                .compile_config(&Policy::default(), Vec::new())
+                .await);
         }
 
         let mut secrets = Vec::new();
@@ -56,7 +60,7 @@ impl Sandbox {
             .resolve_header_rules(&self.owner, &mut policy.headers)
             .await?;
         secrets.extend(in_headers);
-        Ok(shared.gateway.terms(&policy, secrets).await)
+        Ok(shared.gateway.compile_config(&policy, secrets).await)
     }
 
     async fn forge_secret(&self, grant: &ForgeGrant) -> Result<Secret, Error> {
@@ -77,16 +81,16 @@ impl Sandbox {
 /// A guest's grant lasts as long as its link, so a sleeping sandbox keeps no secret in memory.
 struct SandboxGrant {
     sandbox: Arc<Sandbox>,
-    cache: tokio::sync::Mutex<TermsCache>,
+    cache: tokio::sync::Mutex<ConfigCache>,
     /// Whether the grant leads to the server's own services.
     has_services: bool,
     reported_troubles: RecentReports,
     reported_rules: RecentReports,
 }
 
-struct TermsCache {
+struct ConfigCache {
     changes: watch::Receiver<()>,
-    terms: Option<Arc<Terms>>,
+    config: Option<Arc<EgressConfig>>,
 }
 
 /// What the owner has been told lately, and when.
@@ -112,9 +116,9 @@ impl RecentReports {
 
 impl SandboxGrant {
     fn new(sandbox: Arc<Sandbox>) -> Self {
-        let cache = TermsCache {
+        let cache = ConfigCache {
             changes: sandbox.policy_changes(),
-            terms: None,
+            config: None,
         };
         Self {
             sandbox,
@@ -125,36 +129,36 @@ impl SandboxGrant {
         }
     }
 
-    fn into_outlet(self) -> Arc<Outlet> {
+    fn into_egress(self) -> Arc<SandboxEgress> {
         let gateway = self.sandbox.shared.gateway.clone();
         let audit = self.sandbox.audit.clone();
-        Outlet::new(gateway, Arc::new(self), audit)
+        SandboxEgress::new(gateway, Arc::new(self), audit)
     }
 }
 
 #[async_trait]
-impl Grant for SandboxGrant {
+impl EgressGrant for SandboxGrant {
     fn name(&self) -> &str {
         self.sandbox.name_or_id()
     }
 
-    async fn terms(&self) -> Result<Arc<Terms>, TermsUnavailable> {
+    async fn egress_config(&self) -> Result<Arc<EgressConfig>, EgressConfigError> {
         let mut cache = self.cache.lock().await;
         let has_changed = cache.changes.borrow_and_update().has_changed();
         if has_changed {
-            cache.terms = None;
+            cache.config = None;
             self.reported_rules.clear();
         }
-        if let Some(terms) = &cache.terms {
-            return Ok(terms.clone());
+        if let Some(config) = &cache.config {
+            return Ok(config.clone());
         }
 
-        let terms = match self.sandbox.read_terms().await {
-            Ok(terms) => Arc::new(terms),
-            Err(error) => return Err(TermsUnavailable(Box::new(error))),
+        let config = match self.sandbox.read_config().await {
+            Ok(config) => Arc::new(config),
+            Err(error) => return Err(EgressConfigError(Box::new(error))),
         };
-        cache.terms = Some(terms.clone());
-        Ok(terms)
+        cache.config = Some(config.clone());
+        Ok(config)
     }
 
     fn changes(&self) -> watch::Receiver<()> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use dormouse_gateway::{Gateway, Grant, Policy, Rule, Terms, TermsUnavailable};
+use dormouse_gateway::{EgressConfig, EgressConfigError, EgressGrant, Gateway, Policy, Rule};
 use tokio::sync::watch;
 
 use crate::spec::Image;
@@ -11,8 +11,8 @@ use crate::spec::Image;
 /// Allows any public host, as the template's build did, and gives no secret. There is no sandbox
 /// yet, and so no owner to ask or to tell.
 pub struct TemplateGrant {
-    terms: Arc<Terms>,
-    /// Nothing is ever sent on this channel, since the terms do not change.
+    config: Arc<EgressConfig>,
+    /// Nothing is ever sent on this channel, since the policy does not change.
     changes: watch::Sender<()>,
 }
 
@@ -24,20 +24,20 @@ impl TemplateGrant {
             Policy::open()
         };
         Self {
-            terms: Arc::new(gateway.terms(&policy, Vec::new()).await),
+            config: Arc::new(gateway.compile_config(&policy, Vec::new()).await),
             changes: watch::Sender::new(()),
         }
     }
 }
 
 #[async_trait]
-impl Grant for TemplateGrant {
+impl EgressGrant for TemplateGrant {
     fn name(&self) -> &str {
         "template"
     }
 
-    async fn terms(&self) -> Result<Arc<Terms>, TermsUnavailable> {
-        Ok(self.terms.clone())
+    async fn egress_config(&self) -> Result<Arc<EgressConfig>, EgressConfigError> {
+        Ok(self.config.clone())
     }
 
     fn changes(&self) -> watch::Receiver<()> {

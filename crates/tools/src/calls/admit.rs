@@ -14,8 +14,8 @@ use super::record::{
 };
 use super::{Calls, log_status, span_of};
 use crate::error::Error;
-use crate::permission::Listed;
-use crate::tool::{Caller, Input};
+use crate::permission::ToolWithPermission;
+use crate::tool::{Input, ToolCaller};
 use crate::{help, schema};
 
 const MAX_ARGUMENT_BYTES: usize = 256 * 1024;
@@ -34,8 +34,8 @@ impl Calls {
     /// A `key` that has been used before starts nothing, and returns the first call's id.
     pub fn start(
         self: &Arc<Self>,
-        caller: &Caller,
-        tool: Listed,
+        caller: &ToolCaller,
+        tool: ToolWithPermission,
         key: Option<&str>,
         mut input: Input,
     ) -> Result<CallId, Error> {
@@ -56,7 +56,7 @@ impl Calls {
         Ok(id)
     }
 
-    async fn admit(self: Arc<Self>, mut call: Call, tool: Listed) {
+    async fn admit(self: Arc<Self>, mut call: Call, tool: ToolWithPermission) {
         match first_status(&tool, &call.spec.input) {
             Ok(status) => set_status(&mut call, status),
             Err(error) => set_error(&mut call, error),
@@ -117,7 +117,7 @@ impl Calls {
 }
 
 /// Stored ids were derived from this exact text, so it must not change.
-fn id_for_key(caller: &Caller, key: &str) -> CallId {
+fn id_for_key(caller: &ToolCaller, key: &str) -> CallId {
     let scoped_key = format!("{} {:?} {key}", caller.owner, caller.end_user);
     let hash = blake3::hash(scoped_key.as_bytes()).to_hex();
     CallId::from(format!("h{}", &hash[..20]))
@@ -143,7 +143,7 @@ fn check_size(input: &Input) -> Result<(), Error> {
 }
 
 /// Decides whether a new call runs, asks first, or ends at once.
-fn first_status(tool: &Listed, input: &Input) -> Result<Status, CallError> {
+fn first_status(tool: &ToolWithPermission, input: &Input) -> Result<Status, CallError> {
     if let Some(refusal) = tool.refusal() {
         let reason = format!("`{}` is {}: {refusal}", tool.path(), tool.permission.name());
         return Err(CallError::new(Status::Denied, reason));

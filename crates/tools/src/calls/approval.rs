@@ -8,13 +8,16 @@ use super::record::{Call, CallError, Status, for_audit, set_status, target_of};
 use super::{Calls, log_status};
 use crate::connections::replaced_message;
 use crate::error::Error;
-use crate::permission::Listed;
+use crate::permission::ToolWithPermission;
 
 impl Calls {
     /// Waits for the user's approval, and then stores the call as `running`.
     ///
     /// Returns the tool as it stands after the answer, since the rules may have changed meanwhile.
-    pub(super) async fn request_permission(&self, call: &mut Call) -> Result<Listed, CallError> {
+    pub(super) async fn request_permission(
+        &self,
+        call: &mut Call,
+    ) -> Result<ToolWithPermission, CallError> {
         self.live.publish(call.clone());
         let (Some(chat), Some(approval)) = (&call.spec.caller.chat, &call.spec.approval) else {
             return Err(CallError::failed("there is no chat to ask in"));
@@ -48,7 +51,7 @@ impl Calls {
         Ok(tool)
     }
 
-    async fn check_rules_again(&self, call: &Call) -> Result<Listed, CallError> {
+    async fn check_rules_again(&self, call: &Call) -> Result<ToolWithPermission, CallError> {
         let caller = &call.spec.caller;
         let (namespace, action) = call.spec.path.split_once('.').unwrap_or_default();
         let found = self.catalog.find(caller, namespace, action).await;

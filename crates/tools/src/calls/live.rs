@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use super::record::{Call, Status};
 use crate::error::Error;
 use crate::rate::Rate;
-use crate::tool::Caller;
+use crate::tool::ToolCaller;
 
 const MAX_OPEN_PER_CALLER: usize = 32;
 const MAX_PER_CALLER_MINUTE: u32 = 600;
@@ -33,7 +33,7 @@ pub fn has_ended(latest: &Latest) -> bool {
 
 /// Callers with the same key share their limits and see each other's calls. The key is the
 /// sandbox's id, or else the user's with the end user's.
-pub fn caller_key(caller: &Caller) -> String {
+pub fn caller_key(caller: &ToolCaller) -> String {
     if let Some(sandbox) = &caller.sandbox {
         return sandbox.to_string();
     }
@@ -87,7 +87,7 @@ impl LiveCalls {
     }
 
     /// Makes room for a call, unless its caller is over a limit.
-    pub fn reserve(&self, id: &CallId, caller: &Caller) -> Result<Reservation, Error> {
+    pub fn reserve(&self, id: &CallId, caller: &ToolCaller) -> Result<Reservation, Error> {
         let key = caller_key(caller);
         let mut entries = self.entries.lock();
 

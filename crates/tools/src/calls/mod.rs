@@ -45,7 +45,7 @@ use crate::catalog::Catalog;
 use crate::connections::Connections;
 use crate::error::Error;
 use crate::grants::Grants;
-use crate::tool::Caller;
+use crate::tool::ToolCaller;
 
 /// How long the audit log keeps a call.
 const AUDIT_RETENTION_MS: i64 = 90 * 24 * 3_600_000;
@@ -94,7 +94,7 @@ impl Calls {
     /// not found.
     pub async fn follow(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         id: &CallId,
         wait: Duration,
     ) -> Result<Arc<Call>, Error> {
@@ -150,7 +150,11 @@ impl Calls {
     }
 }
 
-fn require_own(call: Option<Arc<Call>>, caller: &Caller, id: &CallId) -> Result<Arc<Call>, Error> {
+fn require_own(
+    call: Option<Arc<Call>>,
+    caller: &ToolCaller,
+    id: &CallId,
+) -> Result<Arc<Call>, Error> {
     match call {
         Some(call) if caller_key(&call.spec.caller) == caller_key(caller) => Ok(call),
         _ => Err(Error::Missing(format!(

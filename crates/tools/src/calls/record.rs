@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::connections::Target;
-use crate::permission::Listed;
-use crate::tool::{Caller, Input, Output};
+use crate::permission::ToolWithPermission;
+use crate::tool::{Input, Output, ToolCaller};
 
 /// The most bytes that the audit log keeps of arguments that nobody was asked to approve.
 const MAX_AUDITED_ARGUMENTS: usize = 4 * 1024;
@@ -24,7 +24,7 @@ pub type Call = CallRow<Record>;
 /// The part of a call that is stored as JSON. Add fields with defaults, and change none.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Record {
-    pub caller: Caller,
+    pub caller: ToolCaller,
     /// The tool, as `NAMESPACE.ACTION`.
     pub path: String,
     /// The identity of the connection that the call was admitted for, unless its tool is built in.
@@ -105,7 +105,7 @@ impl CallError {
 }
 
 /// A call that has no status yet.
-pub fn new_call(id: CallId, caller: &Caller, tool: &Listed, input: Input) -> Call {
+pub fn new_call(id: CallId, caller: &ToolCaller, tool: &ToolWithPermission, input: Input) -> Call {
     let spec = Record {
         caller: caller.clone(),
         path: tool.path(),

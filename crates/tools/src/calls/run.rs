@@ -12,7 +12,7 @@ use super::record::{
 };
 use super::{Calls, log_status};
 use crate::connections::replaced_message;
-use crate::permission::Listed;
+use crate::permission::ToolWithPermission;
 use crate::reply::{Reader, Reply};
 use crate::tool::{Effect, FailureMessage, Output};
 
@@ -21,7 +21,7 @@ const COLLECTION_TIME: Duration = Duration::from_secs(10);
 
 impl Calls {
     /// Runs a call that has just been stored as `asking` or `running`.
-    pub(super) async fn run(&self, call: Call, tool: Listed) {
+    pub(super) async fn run(&self, call: Call, tool: ToolWithPermission) {
         if Status::of(&call) == Status::Asking {
             self.ask_then_make(call).await;
         } else {
@@ -53,13 +53,17 @@ impl Calls {
     }
 
     /// Makes a call that is stored as `running`, and finishes it.
-    async fn make(&self, mut call: Call, tool: &Listed) {
+    async fn make(&self, mut call: Call, tool: &ToolWithPermission) {
         self.live.publish(call.clone());
         let outcome = self.fetch_output(&mut call, tool).await;
         self.finish(call, outcome, Some(tool.tool.effect)).await;
     }
 
-    async fn fetch_output(&self, call: &mut Call, tool: &Listed) -> Result<Output, CallError> {
+    async fn fetch_output(
+        &self,
+        call: &mut Call,
+        tool: &ToolWithPermission,
+    ) -> Result<Output, CallError> {
         let only_reads = tool.tool.effect == Effect::Read;
         let reply = match self.invoke_catching_panics(call, tool).await {
             Ok(reply) => reply,
@@ -86,7 +90,7 @@ impl Calls {
     async fn invoke_catching_panics(
         &self,
         call: &Call,
-        tool: &Listed,
+        tool: &ToolWithPermission,
     ) -> Result<Reply, FailureMessage> {
         let caught = AssertUnwindSafe(self.invoke(call, tool))
             .catch_unwind()
@@ -104,7 +108,11 @@ impl Calls {
     }
 
     /// Hands a call to its connection or its built-in namespace.
-    async fn invoke(&self, call: &Call, tool: &Listed) -> Result<Reply, FailureMessage> {
+    async fn invoke(
+        &self,
+        call: &Call,
+        tool: &ToolWithPermission,
+    ) -> Result<Reply, FailureMessage> {
         let caller = &call.spec.caller;
         let action = &tool.tool.action;
         let input = &call.spec.input;

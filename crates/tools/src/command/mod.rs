@@ -18,8 +18,8 @@ use self::options::{Options, STDIN};
 pub use self::response::{Format, Printed, Shown};
 use crate::calls::Call;
 use crate::error::Error;
-use crate::permission::Listed;
-use crate::tool::{ASYNC, Caller, Input, Output};
+use crate::permission::ToolWithPermission;
+use crate::tool::{ASYNC, Input, Output, ToolCaller};
 use crate::{Tools, help, schema};
 
 /// How long a new call is waited for, unless the caller says otherwise.
@@ -97,7 +97,7 @@ impl Tools {
     /// `key` is as in [`Request`], and `files` as in [`Input`].
     pub async fn command(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         words: &[String],
         key: Option<String>,
         files: BTreeMap<String, String>,
@@ -112,7 +112,7 @@ impl Tools {
 
     async fn run_command(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         words: &[String],
         key: Option<String>,
         files: BTreeMap<String, String>,
@@ -157,7 +157,11 @@ impl Tools {
     }
 
     /// Answers a command that names no action with a list of tools.
-    async fn show_overview(&self, caller: &Caller, line: &CommandLine<'_>) -> Result<Shown, Error> {
+    async fn show_overview(
+        &self,
+        caller: &ToolCaller,
+        line: &CommandLine<'_>,
+    ) -> Result<Shown, Error> {
         let tools = self.list(caller, line.namespace).await?;
         let text = match line.namespace {
             Some(_) => help::namespace_overview(&tools, caller.role),
@@ -181,8 +185,8 @@ impl Tools {
     /// Calls a tool, and waits for its end for as long as the request says.
     pub async fn execute(
         &self,
-        caller: &Caller,
-        tool: Listed,
+        caller: &ToolCaller,
+        tool: ToolWithPermission,
         mut request: Request,
         format: Format,
     ) -> Result<Shown, Error> {
@@ -215,8 +219,8 @@ impl Tools {
     /// Carries out `tools async wait` or `list`. These only look at calls, and are not stored.
     async fn execute_async(
         &self,
-        caller: &Caller,
-        tool: &Listed,
+        caller: &ToolCaller,
+        tool: &ToolWithPermission,
         request: &Request,
         format: Format,
     ) -> Result<Shown, Error> {
@@ -235,7 +239,7 @@ impl Tools {
         Ok(Shown::of_call(call, format))
     }
 
-    async fn show_latest_calls(&self, caller: &Caller, format: Format) -> Result<Shown, Error> {
+    async fn show_latest_calls(&self, caller: &ToolCaller, format: Format) -> Result<Shown, Error> {
         let sandbox = caller.stored_sandbox();
         let filter = CallFilter {
             sandbox: Some(&sandbox),
@@ -260,7 +264,7 @@ fn stdin_text(files: &BTreeMap<String, String>) -> Option<String> {
 }
 
 /// Asks the caller to send the command again with its stdin and its files.
-fn ask_for_stdin(tool: &Listed, input: &Input) -> Result<Shown, Error> {
+fn ask_for_stdin(tool: &ToolWithPermission, input: &Input) -> Result<Shown, Error> {
     if input.files.contains_key(STDIN) {
         return Err(Error::invalid("stdin must be UTF-8 text"));
     }

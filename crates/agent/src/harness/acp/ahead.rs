@@ -10,7 +10,7 @@ use super::{launch, session};
 use crate::error::Error;
 use crate::turn::ProcessCursor;
 
-/// A caller that nobody can cancel, and that has no user to warn.
+/// A requester that nobody can cancel, and that has no user to warn.
 struct Unattended {
     process: ProcessCursor,
 }
@@ -58,12 +58,12 @@ async fn start_with_session(
 ) -> Result<ProcessCursor, AcpError> {
     let process = launch::new_cursor(lease).await?;
     let mut connection = launch::spawn(&process, lease, agent, harness).await?;
-    let mut caller = Unattended { process };
+    let mut requester = Unattended { process };
 
-    session::initialize(&mut caller, &mut connection, harness).await?;
-    let session = session::create(&mut caller, &mut connection, harness, HOME).await?;
+    session::initialize(&mut requester, &mut connection, harness).await?;
+    let session = session::create(&mut requester, &mut connection, harness, HOME).await?;
     session::set_mode(
-        &mut caller,
+        &mut requester,
         &mut connection,
         harness,
         agent.approve,
@@ -73,6 +73,6 @@ async fn start_with_session(
     Ok(ProcessCursor {
         read: connection.offset(),
         unused_session: Some(session),
-        ..caller.process
+        ..requester.process
     })
 }

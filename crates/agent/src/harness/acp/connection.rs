@@ -217,15 +217,15 @@ impl Connection {
     /// Makes a request outside any prompt. Updates that come meanwhile do not become events.
     pub async fn call(
         &mut self,
-        caller: &mut impl Requester,
+        requester: &mut impl Requester,
         method: &'static str,
         params: impl Serialize,
         timeout: Duration,
     ) -> Result<Reply, AcpError> {
-        let request_id = rpc::request(caller.process(), method, params);
+        let request_id = rpc::request(requester.process(), method, params);
         let deadline = Instant::now() + timeout;
         let mut has_replayed = false;
-        while let Some(message) = self.next_message_until(caller, deadline).await? {
+        while let Some(message) = self.next_message_until(requester, deadline).await? {
             match message {
                 Message::Response { id, result } if id == request_id => {
                     let result = result.map_err(AcpError::Refused)?;
@@ -246,16 +246,16 @@ impl Connection {
     /// Returns `None` if `deadline` comes first.
     pub async fn next_message_until(
         &mut self,
-        caller: &mut impl Requester,
+        requester: &mut impl Requester,
         deadline: Instant,
     ) -> Result<Option<Message>, AcpError> {
         loop {
-            caller.process().read = self.offset();
-            self.flush(caller.process()).await?;
+            requester.process().read = self.offset();
+            self.flush(requester.process()).await?;
             let line = tokio::select! {
                 biased;
-                () = caller.signalled() => {
-                    if caller.is_cancelled().await? {
+                () = requester.signalled() => {
+                    if requester.is_cancelled().await? {
                         return Err(AcpError::Cancelled);
                     }
                     continue;
@@ -265,10 +265,10 @@ impl Connection {
             };
             match line {
                 Line::Message(Message::Request { id, method, .. }) => {
-                    rpc::reject_method(caller.process(), id, &method)
+                    rpc::reject_method(requester.process(), id, &method)
                 }
                 Line::Message(message) => return Ok(Some(message)),
-                Line::Invalid(warning) => caller.warn_user(warning).await?,
+                Line::Invalid(warning) => requester.warn_user(warning).await?,
                 Line::Ignored => {}
             }
         }

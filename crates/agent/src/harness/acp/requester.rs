@@ -7,7 +7,7 @@ pub trait Requester {
     /// The cursor of the harness's process.
     fn process(&mut self) -> &mut ProcessCursor;
 
-    /// Returns when the caller may have been cancelled. Cancel-safe.
+    /// Returns when the requester may have been cancelled. Cancel-safe.
     async fn signalled(&mut self);
 
     async fn is_cancelled(&self) -> Result<bool, Error>;

@@ -127,7 +127,7 @@ pub async fn start_over(
 
 /// Agrees on the protocol's version, and returns what the harness can do.
 pub async fn initialize(
-    caller: &mut impl Requester,
+    requester: &mut impl Requester,
     connection: &mut Connection,
     harness: &HarnessSpec,
 ) -> Result<AgentCapabilities, AcpError> {
@@ -137,7 +137,7 @@ pub async fn initialize(
         .client_capabilities(ClientCapabilities::new().session(in_session));
     let method = AGENT_METHOD_NAMES.initialize;
     let reply = connection
-        .call(caller, method, request, timeout(harness))
+        .call(requester, method, request, timeout(harness))
         .await?;
 
     let response: InitializeResponse = lenient::read(reply.result);
@@ -151,7 +151,7 @@ pub async fn initialize(
 
 /// Makes a session that works in `folder`, and returns its id.
 pub async fn create(
-    caller: &mut impl Requester,
+    requester: &mut impl Requester,
     connection: &mut Connection,
     harness: &HarnessSpec,
     folder: &str,
@@ -159,7 +159,7 @@ pub async fn create(
     let request = NewSessionRequest::new(folder).meta(extensions::session_meta());
     let method = AGENT_METHOD_NAMES.session_new;
     let reply = connection
-        .call(caller, method, request, timeout(harness))
+        .call(requester, method, request, timeout(harness))
         .await?;
 
     let response: Option<NewSessionResponse> = lenient::try_read(reply.result);
@@ -172,7 +172,7 @@ pub async fn create(
         let request = SetSessionTitleRequest::new(session.clone(), "chat");
         let method = AGENT_METHOD_NAMES.session_set_title;
         connection
-            .call(caller, method, request, timeout(harness))
+            .call(requester, method, request, timeout(harness))
             .await?;
     }
     Ok(session.to_string())
@@ -182,7 +182,7 @@ pub async fn create(
 ///
 /// Harnesses forget their mode, so it is set in every session that is opened.
 pub async fn set_mode(
-    caller: &mut impl Requester,
+    requester: &mut impl Requester,
     connection: &mut Connection,
     harness: &HarnessSpec,
     approve: Approve,
@@ -198,7 +198,7 @@ pub async fn set_mode(
     let request = SetSessionModeRequest::new(SessionId::new(session), SessionModeId::new(mode));
     let method = AGENT_METHOD_NAMES.session_set_mode;
     connection
-        .call(caller, method, request, timeout(harness))
+        .call(requester, method, request, timeout(harness))
         .await?;
     Ok(())
 }

@@ -10,7 +10,7 @@ use dormouse_base::CallId;
 use dormouse_sandbox::Sandbox;
 use dormouse_templates::desktop;
 use dormouse_tools::Effect::{Read, Write};
-use dormouse_tools::{Caller, FailureMessage, File, Input, Namespace, Output, Tool};
+use dormouse_tools::{FailureMessage, File, Input, Namespace, Output, Tool, ToolCaller};
 use serde_json::json;
 
 use self::x11::{Button, Display, Point, Size};
@@ -33,7 +33,7 @@ impl Namespace for Desktop {
         true
     }
 
-    fn tools(&self, caller: &Caller) -> Vec<Tool> {
+    fn tools(&self, caller: &ToolCaller) -> Vec<Tool> {
         let lacks = match self.sandbox_with_desktop(caller) {
             Some(_) => None,
             None => Some("it needs a sandbox of the `desktop` template"),
@@ -44,7 +44,7 @@ impl Namespace for Desktop {
 
     async fn call(
         &self,
-        caller: &Caller,
+        caller: &ToolCaller,
         call: &CallId,
         action: &str,
         input: &Input,
@@ -114,7 +114,7 @@ fn point_tool(action: &str, description: &str) -> Tool {
 
 impl Desktop {
     /// The caller's sandbox, if it has one and that has a desktop.
-    fn sandbox_with_desktop(&self, caller: &Caller) -> Option<Arc<Sandbox>> {
+    fn sandbox_with_desktop(&self, caller: &ToolCaller) -> Option<Arc<Sandbox>> {
         let id = caller.sandbox.as_ref()?;
         match self.0.context.sandboxes.get(id) {
             Ok(sandbox) if sandbox.spec.image.has_service(desktop::NAME) => Some(sandbox),
@@ -125,7 +125,7 @@ impl Desktop {
     async fn screenshot(
         &self,
         display: &Display,
-        caller: &Caller,
+        caller: &ToolCaller,
         call: &CallId,
         input: &Input,
     ) -> Result<Output, FailureMessage> {

@@ -20,7 +20,7 @@ use crate::connection::Connection;
 use crate::fence::push::Push;
 use crate::fence::{BodyCheck, OutOfScope};
 use crate::refusal::Refusal;
-use crate::{Fence, PushGuard, PushRefusal, Secret, Terms};
+use crate::{EgressConfig, Fence, PushGuard, PushRefusal, Secret};
 
 /// The most bytes in a JSON body, and in a push's list of refs.
 const MAX_CHECKED: usize = 256 * 1024;
@@ -97,14 +97,14 @@ pub fn check_head(
 /// to match.
 pub async fn check_body(
     connection: &Connection,
-    terms: &Terms,
+    config: &EgressConfig,
     fence: &Fence,
     check: BodyCheck,
     headers: &mut HeaderMap,
     body: &mut GuestBody,
 ) -> Result<Bytes, Rejection> {
     let checked = match check {
-        BodyCheck::Push => check_push(connection, terms, fence, body).await?,
+        BodyCheck::Push => check_push(connection, config, fence, body).await?,
         BodyCheck::PullRequest | BodyCheck::GraphQl => {
             // `Connection` may have named this header, and so had it removed.
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -135,7 +135,7 @@ async fn check_json(
 
 async fn check_push(
     connection: &Connection,
-    terms: &Terms,
+    config: &EgressConfig,
     fence: &Fence,
     body: &mut GuestBody,
 ) -> Result<Bytes, Rejection> {
@@ -144,7 +144,7 @@ async fn check_push(
     let push = push.map_err(|what| Refusal::forbidden(fence.explain(&what)))?;
 
     let sandbox = connection.sandbox.grant.name();
-    match review_push(connection, terms, fence, &push, buffer, body).await {
+    match review_push(connection, config, fence, &push, buffer, body).await {
         Ok(checked) => {
             tracing::info!(sandbox, refs = push.updates.len(), "push allowed");
             Ok(checked)
@@ -175,7 +175,7 @@ async fn read_ref_list(body: &mut GuestBody, buffer: &mut Vec<u8>) -> Result<Pus
 /// `buffer` holds the start of the body. Returns all of the body, if the push is allowed.
 async fn review_push(
     connection: &Connection,
-    terms: &Terms,
+    config: &EgressConfig,
     fence: &Fence,
     push: &Push,
     mut buffer: Vec<u8>,
@@ -200,7 +200,7 @@ async fn review_push(
         return Ok(whole.slice(..push.list_length));
     };
 
-    let token = token_of(terms, fence)?;
+    let token = token_of(config, fence)?;
     let remote = Remote {
         gateway: &connection.sandbox.gateway,
         url: fence.fetch_url()?,
@@ -221,8 +221,8 @@ fn push_guard(connection: &Connection) -> Result<Box<dyn PushGuard + '_>, CheckE
         .ok_or(CheckError::NoGuard)
 }
 
-fn token_of<'a>(terms: &'a Terms, fence: &Fence) -> Result<&'a Secret, CheckError> {
-    let mut secrets = terms.secrets.iter().map(|active| &active.secret);
+fn token_of<'a>(config: &'a EgressConfig, fence: &Fence) -> Result<&'a Secret, CheckError> {
+    let mut secrets = config.secrets.iter().map(|active| &active.secret);
     secrets
         .find(|secret| secret.fence.as_ref() == Some(fence))
         .ok_or(CheckError::NoToken)

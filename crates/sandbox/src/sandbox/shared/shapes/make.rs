@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dormouse_gateway::{Outlet, audit};
+use dormouse_gateway::{SandboxEgress, audit};
 use dormouse_link::message::Identity;
 use dormouse_vmm::{AfterSave, Image, SaveRam};
 use fs_err as fs;
@@ -81,8 +81,8 @@ impl Shared {
         if spec.image.start.is_some() {
             let grant = Arc::new(TemplateGrant::new(&self.gateway, &spec.image).await);
             let audit = audit::Log::new(audit_folder.to_path_buf());
-            let outlet = Outlet::new(self.gateway.clone(), grant, audit);
-            vm.spawn(outbound::forward(outlet, vm.guest.link.clone()));
+            let egress = SandboxEgress::new(self.gateway.clone(), grant, audit);
+            vm.spawn(outbound::forward(egress, vm.guest.link.clone()));
         }
 
         let saved = self.set_up_and_save(&mut vm, spec, folder, room).await;
