@@ -1,7 +1,7 @@
 //! Takes a person's answer to any of a chat's approvals.
 
 use dormouse_base::ApprovalId;
-use dormouse_chat::{Chat, Topic};
+use dormouse_chat::{ApprovalTopic, Chat};
 
 use crate::context::Context;
 use crate::error::Error;
@@ -15,7 +15,7 @@ pub async fn answer(
     option: &str,
 ) -> Result<(), Error> {
     match context.approvals.get(&chat.id, id).await? {
-        (Topic::Network, approval) => {
+        (ApprovalTopic::Network, approval) => {
             network_requests::answer(context, chat, &approval, option).await?
         }
         (topic, _) => {

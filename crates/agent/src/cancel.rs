@@ -1,6 +1,6 @@
 //! Stops what a chat is doing.
 
-use dormouse_chat::{Chat, Outcome, Sender, Topic};
+use dormouse_chat::{ApprovalTopic, Chat, Outcome, Sender};
 
 use crate::context::Context;
 use crate::error::Error;
@@ -49,7 +49,7 @@ async fn halt_task_agents(context: &Context, chat: &Chat) -> Result<(), Error> {
 async fn withdraw_calls(context: &Context, chat: &Chat) -> Result<(), Error> {
     context
         .approvals
-        .withdraw(&chat.id, Topic::Call, None, &Outcome::Cancelled)
+        .withdraw(&chat.id, ApprovalTopic::Call, None, &Outcome::Cancelled)
         .await?;
     Ok(())
 }

@@ -7,7 +7,7 @@ use dormouse_store::Trigger;
 
 use crate::context::Context;
 use crate::error::Error;
-use crate::repository::{self, Wanted, Watch};
+use crate::repository::{self, RepositoryRequest, Watch};
 use crate::turn::Cursor;
 use crate::{CHAT_LABEL, recipes, spares};
 
@@ -29,7 +29,7 @@ pub enum Start<'a> {
     /// In the existing sandbox with this name or id.
     Sandbox(&'a str),
     /// In a clone of a repository. Its sandbox is made at the first message.
-    Repository(Wanted),
+    Repository(RepositoryRequest),
 }
 
 pub async fn create(context: &Context, new: NewChat<'_>) -> Result<Chat, Error> {
@@ -100,7 +100,7 @@ async fn create_in_sandbox(context: &Context, mut chat: Chat, name: &str) -> Res
 async fn create_in_repository(
     context: &Context,
     mut chat: Chat,
-    wanted: Wanted,
+    wanted: RepositoryRequest,
 ) -> Result<Chat, Error> {
     if chat.spec.end_user.is_some() {
         let reason =

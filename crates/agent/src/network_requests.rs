@@ -5,7 +5,9 @@
 //! cannot widen its own network.
 
 use dormouse_base::ApprovalId;
-use dormouse_chat::{Approval, Approvals, Chat, Choice, Conversations, Outcome, Question, Topic};
+use dormouse_chat::{
+    Approval, ApprovalTopic, Approvals, Chat, Choice, Conversations, Outcome, Question,
+};
 use dormouse_gateway::Rule;
 use dormouse_sandbox::Sandbox;
 use dormouse_store::Store;
@@ -62,7 +64,10 @@ pub(crate) async fn ask(
 
     // The approvals are read while the transaction holds the only writer, so none is asked twice.
     let mut tx = store.begin().await?;
-    let open = conversations.approvals.open(chat, Topic::Network).await?;
+    let open = conversations
+        .approvals
+        .open(chat, ApprovalTopic::Network)
+        .await?;
     let is_asked = open
         .iter()
         .any(|approval| approval.question.rule == question.rule);
@@ -70,7 +75,15 @@ pub(crate) async fn ask(
         return Ok(());
     }
     let id = ApprovalId::generate();
-    Approvals::request(&mut tx, &sandbox.owner, chat, Topic::Network, &id, question).await?;
+    Approvals::request(
+        &mut tx,
+        &sandbox.owner,
+        chat,
+        ApprovalTopic::Network,
+        &id,
+        question,
+    )
+    .await?;
     Ok(conversations.log.commit_and_notify(tx, chat).await?)
 }
 
@@ -95,7 +108,13 @@ pub(crate) async fn answer(
     let mut tx = context.store.begin().await?;
     let chosen = context
         .approvals
-        .record_answer(&mut tx, &chat.id, Topic::Network, &approval.id, option)
+        .record_answer(
+            &mut tx,
+            &chat.id,
+            ApprovalTopic::Network,
+            &approval.id,
+            option,
+        )
         .await?;
     match chosen.as_str() {
         ALWAYS => {
@@ -128,7 +147,11 @@ pub async fn close_granted(context: &Context, sandbox: &Sandbox) -> Result<(), E
         option: "policy".into(),
     };
     for chat in context.store.chats_of_sandbox(&sandbox.id).await? {
-        for approval in context.approvals.open(&chat, Topic::Network).await? {
+        for approval in context
+            .approvals
+            .open(&chat, ApprovalTopic::Network)
+            .await?
+        {
             if approval
                 .question
                 .rule
@@ -136,7 +159,7 @@ pub async fn close_granted(context: &Context, sandbox: &Sandbox) -> Result<(), E
             {
                 context
                     .approvals
-                    .withdraw(&chat, Topic::Network, Some(&approval.id), &outcome)
+                    .withdraw(&chat, ApprovalTopic::Network, Some(&approval.id), &outcome)
                     .await?;
             }
         }

@@ -9,7 +9,7 @@ use dormouse_store::Store;
 
 use crate::error::Error;
 use crate::network_requests;
-use crate::repository::Pushes;
+use crate::repository::SandboxPushGuard;
 
 /// The sandboxes' [`Observer`]. It exists before they do, so it cannot use a `Context`.
 pub struct ChatObserver {
@@ -70,7 +70,7 @@ impl Observer for ChatObserver {
 
     fn push_guard<'a>(&'a self, sandbox: &'a Sandbox) -> Option<Box<dyn PushGuard + 'a>> {
         let forge = sandbox.spec.forge.as_ref()?;
-        Some(Box::new(Pushes {
+        Some(Box::new(SandboxPushGuard {
             store: &self.store,
             conversations: &self.conversations,
             sandbox,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use dormouse_base::UserId;
 use dormouse_chat::{AgentSpec, Chat, Harness};
-use dormouse_sandbox::{Order, Sandbox, Spec};
+use dormouse_sandbox::{Sandbox, SpareRequest, Spec};
 
 use crate::context::Context;
 use crate::error::Error;
@@ -22,7 +22,7 @@ fn order_for(
     agent: &AgentSpec,
     harness: &Harness,
     spec: &Spec,
-) -> Option<Order> {
+) -> Option<SpareRequest> {
     let Harness::Acp(harness) = harness else {
         return None;
     };
@@ -30,7 +30,7 @@ fn order_for(
     if !harness.spec.may_start_ahead() || agent.memory_credentials {
         return None;
     }
-    Some(Order {
+    Some(SpareRequest {
         owner: owner.clone(),
         purpose: name.to_owned(),
         spec: spec.clone(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_base::TriggerId;
-use dormouse_chat::{Accepted, Chat, Delivery, Schedule};
+use dormouse_chat::{AcceptedDelivery, Chat, Delivery, Schedule};
 use dormouse_store::Trigger;
 
 use crate::context::Context;
@@ -74,9 +74,9 @@ pub async fn deliver_webhook(
     delivery: Delivery<'_>,
 ) -> Result<Option<i64>, Error> {
     let payload = match context.webhooks.accept(id, delivery).await? {
-        Accepted::Ping => return Ok(None),
-        Accepted::Replay(turn) => return Ok(Some(turn)),
-        Accepted::New(payload) => payload,
+        AcceptedDelivery::Ping => return Ok(None),
+        AcceptedDelivery::Replay(turn) => return Ok(Some(turn)),
+        AcceptedDelivery::New(payload) => payload,
     };
     let body = files::add(
         context,

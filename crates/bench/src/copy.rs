@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use bytes::Bytes;
 use dormouse_api::sandbox::Sandbox;
-use dormouse_sandbox::bare::Bare;
+use dormouse_sandbox::bare::BareMachine;
 use futures_util::stream;
 use reqwest::{Body, Method};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -110,7 +110,7 @@ async fn download(rig: &Rig, sandbox: &Sandbox, mib: usize) -> anyhow::Result<()
 
 /// Copies `mib` blocks into a bare machine and as many out, over its spare port.
 async fn time_raw_copy(
-    bare: &Bare,
+    bare: &BareMachine,
     block: &[u8],
     mib: usize,
     times: &mut CopyTimes,

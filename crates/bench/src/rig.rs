@@ -15,7 +15,7 @@ use dormouse_api::home::{Home, SCRATCH};
 use dormouse_api::host::ServerStatus;
 use dormouse_api::sandbox::Sandbox;
 use dormouse_sandbox::Platform;
-use dormouse_sandbox::bare::{self, Prepared};
+use dormouse_sandbox::bare::{self, BareCopy};
 use fs_err as fs;
 use serde_json::Value;
 
@@ -237,10 +237,10 @@ impl Rig {
 
     /// Prepares a bare machine of the same size as `like`, with a copy of the disk and RAM in
     /// `from`.
-    pub async fn prepare_bare(&self, from: &Path, like: &Sandbox) -> anyhow::Result<Prepared> {
+    pub async fn prepare_bare(&self, from: &Path, like: &Sandbox) -> anyhow::Result<BareCopy> {
         let to = self.new_bare_folder();
         let platform = self.platform()?;
-        Ok(Prepared::new(platform, from, &to, like.cpu_count, like.ram_mib).await?)
+        Ok(BareCopy::new(platform, from, &to, like.cpu_count, like.ram_mib).await?)
     }
 
     fn new_bare_folder(&self) -> PathBuf {

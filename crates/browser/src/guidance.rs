@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use dormouse_api::units::timestamp;
 use dormouse_base::now;
-use dormouse_store::{Change, Named, Principal, Store};
+use dormouse_store::{Change, NamedRecord, Principal, Store};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
@@ -189,7 +189,7 @@ impl Guidance {
         Ok(())
     }
 
-    async fn all(&self, principal: &Principal) -> Result<Vec<Named<SiteGuidance>>> {
+    async fn all(&self, principal: &Principal) -> Result<Vec<NamedRecord<SiteGuidance>>> {
         Ok(self.store.privates(principal, KIND).await?)
     }
 

@@ -30,7 +30,7 @@ use tokio::time::{sleep, timeout};
 use crate::chromium::Chromium;
 use crate::client::{Agent, Client, Outcome};
 use crate::context::LeaseContext;
-use crate::profiles::{self, Content};
+use crate::profiles::{self, ProfileContent};
 use crate::{Error, Result, deny_rules};
 
 /// How long a takeover lasts with no viewer. A phone drops its connections while its user looks
@@ -369,7 +369,7 @@ impl Lease {
         };
 
         fault::step("browser.saving").map_err(dormouse_store::Error::from)?;
-        let content = Content { cookies, storage };
+        let content = ProfileContent { cookies, storage };
         profiles::save(store, &self.principal, &self.profile, &content).await?;
         Ok(Released {
             saved: true,

@@ -50,7 +50,7 @@ pub use error::Error;
 pub use guidance::{Guidance, Record};
 pub use lease::Lease;
 pub use live::{Gesture, ViewUpdate, Viewer};
-pub use vault::{Answered, MAX_IMPORT, Vault};
+pub use vault::{EnteredItem, MAX_IMPORT, Vault};
 
 type Result<T, E = Error> = std::result::Result<T, E>;
 

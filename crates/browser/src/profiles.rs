@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use dormouse_api::browser::Profile;
 use dormouse_api::units::timestamp;
-use dormouse_store::{Change, Named, Principal, Store};
+use dormouse_store::{Change, NamedRecord, Principal, Store};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -20,7 +20,7 @@ const MAX_NAME_CHARS: usize = 40;
 
 /// A profile's cookies and storage. A stored format: add fields with defaults, and change none.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Content {
+pub struct ProfileContent {
     /// The cookies, as DevTools lists them.
     pub cookies: Vec<Value>,
     /// A gzipped tar of Chromium's folders for local storage and IndexedDB, as base64.
@@ -55,7 +55,7 @@ pub async fn list(store: &Store, principal: &Principal) -> Result<Vec<Profile>> 
     Ok(rows.into_iter().map(describe).collect())
 }
 
-fn describe(row: Named<Summary>) -> Profile {
+fn describe(row: NamedRecord<Summary>) -> Profile {
     Profile {
         name: row.name,
         saved_at: timestamp(row.created_at),
@@ -65,7 +65,7 @@ fn describe(row: Named<Summary>) -> Profile {
 }
 
 /// Loads a profile. One that has never been saved is empty, if the user may have another.
-pub async fn load(store: &Store, principal: &Principal, name: &str) -> Result<Content> {
+pub async fn load(store: &Store, principal: &Principal, name: &str) -> Result<ProfileContent> {
     if let Some(content) = store.private(principal, CONTENT_KIND, name).await? {
         return Ok(content);
     }
@@ -74,14 +74,14 @@ pub async fn load(store: &Store, principal: &Principal, name: &str) -> Result<Co
             "a user may have {MAX_PROFILES} browser profiles; use one of those"
         )));
     }
-    Ok(Content::default())
+    Ok(ProfileContent::default())
 }
 
 pub async fn save(
     store: &Store,
     principal: &Principal,
     name: &str,
-    content: &Content,
+    content: &ProfileContent,
 ) -> Result<()> {
     let summary = Summary {
         sites: content.cookies.iter().map(site_of_cookie).collect(),

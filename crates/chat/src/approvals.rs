@@ -24,7 +24,7 @@ pub type Approval = ApprovalRow<Question, Outcome>;
 
 /// What an approval is about, which decides how long it lives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Topic {
+pub enum ApprovalTopic {
     /// The harness asks before it acts. The approval expires with the turn.
     Turn,
     /// A call of a tool waits. The call may outlast its turn, and so may the approval.
@@ -35,7 +35,7 @@ pub enum Topic {
     Network,
 }
 
-impl Topic {
+impl ApprovalTopic {
     const ALL: [Self; 4] = [Self::Turn, Self::Call, Self::Push, Self::Network];
 
     /// The key under which a chat's approvals on this topic are stored.
@@ -71,15 +71,19 @@ impl Approvals {
     pub async fn find(
         &self,
         chat: &ChatId,
-        topic: Topic,
+        topic: ApprovalTopic,
         id: &ApprovalId,
     ) -> Result<Option<Approval>, Error> {
         Ok(self.store.approval(&topic.subject(chat), id).await?)
     }
 
     /// Finds an approval on any topic.
-    pub async fn get(&self, chat: &ChatId, id: &ApprovalId) -> Result<(Topic, Approval), Error> {
-        for topic in Topic::ALL {
+    pub async fn get(
+        &self,
+        chat: &ChatId,
+        id: &ApprovalId,
+    ) -> Result<(ApprovalTopic, Approval), Error> {
+        for topic in ApprovalTopic::ALL {
             if let Some(approval) = self.find(chat, topic, id).await? {
                 return Ok((topic, approval));
             }
@@ -91,7 +95,7 @@ impl Approvals {
     pub async fn outcome(
         &self,
         chat: &ChatId,
-        topic: Topic,
+        topic: ApprovalTopic,
         id: &ApprovalId,
     ) -> Result<Option<Outcome>, Error> {
         let approval = self.find(chat, topic, id).await?;
@@ -99,14 +103,14 @@ impl Approvals {
     }
 
     /// The chat's open approvals on one topic, oldest first.
-    pub async fn open(&self, chat: &ChatId, topic: Topic) -> Result<Vec<Approval>, Error> {
+    pub async fn open(&self, chat: &ChatId, topic: ApprovalTopic) -> Result<Vec<Approval>, Error> {
         Ok(self.store.open_approvals(&topic.subject(chat)).await?)
     }
 
     /// All of the chat's open approvals.
     pub async fn all_open(&self, chat: &ChatId) -> Result<Vec<Approval>, Error> {
         let mut open = Vec::new();
-        for topic in Topic::ALL {
+        for topic in ApprovalTopic::ALL {
             open.extend(self.open(chat, topic).await?);
         }
         Ok(open)
@@ -120,7 +124,7 @@ impl Approvals {
         tx: &mut Transaction,
         owner: &UserId,
         chat: &ChatId,
-        topic: Topic,
+        topic: ApprovalTopic,
         id: &ApprovalId,
         question: Question,
     ) -> Result<(), Error> {
@@ -138,7 +142,7 @@ impl Approvals {
         tx: &mut Transaction,
         owner: &UserId,
         chat: &ChatId,
-        topic: Topic,
+        topic: ApprovalTopic,
         id: &ApprovalId,
         question: Question,
     ) -> Result<(), Error> {
@@ -153,7 +157,7 @@ impl Approvals {
     pub async fn resolve(
         tx: &mut Transaction,
         chat: &ChatId,
-        topic: Topic,
+        topic: ApprovalTopic,
         only: Option<&ApprovalId>,
         outcome: &Outcome,
     ) -> Result<usize, Error> {
@@ -178,7 +182,7 @@ impl Approvals {
         &self,
         tx: &mut Transaction,
         chat: &ChatId,
-        topic: Topic,
+        topic: ApprovalTopic,
         id: &ApprovalId,
         option: &str,
     ) -> Result<String, Error> {
@@ -207,7 +211,7 @@ impl Approvals {
     pub async fn answer(
         &self,
         chat: &ChatId,
-        topic: Topic,
+        topic: ApprovalTopic,
         id: &ApprovalId,
         option: &str,
     ) -> Result<(), Error> {
@@ -222,7 +226,7 @@ impl Approvals {
     pub async fn withdraw(
         &self,
         chat: &ChatId,
-        topic: Topic,
+        topic: ApprovalTopic,
         only: Option<&ApprovalId>,
         outcome: &Outcome,
     ) -> Result<(), Error> {
@@ -235,10 +239,15 @@ impl Approvals {
     ///
     /// The ids of the questions that a call asks while it runs start with the call's own id.
     pub async fn withdraw_questions_of(&self, chat: &ChatId, call: &CallId) -> Result<(), Error> {
-        for approval in self.open(chat, Topic::Call).await? {
+        for approval in self.open(chat, ApprovalTopic::Call).await? {
             if approval.id.starts_with(call.as_str()) {
-                self.withdraw(chat, Topic::Call, Some(&approval.id), &Outcome::Expired)
-                    .await?;
+                self.withdraw(
+                    chat,
+                    ApprovalTopic::Call,
+                    Some(&approval.id),
+                    &Outcome::Expired,
+                )
+                .await?;
             }
         }
         Ok(())
@@ -258,7 +267,7 @@ impl Approvals {
 
         let deadline = Instant::now() + CALL_TIMEOUT;
         loop {
-            let Some(approval) = self.find(chat, Topic::Call, id).await? else {
+            let Some(approval) = self.find(chat, ApprovalTopic::Call, id).await? else {
                 return Ok(None);
             };
             if let Some(outcome) = approval.outcome {
@@ -268,7 +277,7 @@ impl Approvals {
                 Ok(Ok(())) => {}
                 Ok(Err(_chat_deleted)) => return Ok(None),
                 Err(_timed_out) => {
-                    self.withdraw(chat, Topic::Call, Some(id), &Outcome::Expired)
+                    self.withdraw(chat, ApprovalTopic::Call, Some(id), &Outcome::Expired)
                         .await?
                 }
             }
@@ -283,10 +292,22 @@ impl Approvals {
     ) -> Result<(), Error> {
         let mut tx = self.store.begin().await?;
         let chat = self.chats.by_id(chat).await?;
-        if self.find(&chat.id, Topic::Call, id).await?.is_some() {
+        if self
+            .find(&chat.id, ApprovalTopic::Call, id)
+            .await?
+            .is_some()
+        {
             return Ok(());
         }
-        Self::request(&mut tx, &chat.owner, &chat.id, Topic::Call, id, question).await?;
+        Self::request(
+            &mut tx,
+            &chat.owner,
+            &chat.id,
+            ApprovalTopic::Call,
+            id,
+            question,
+        )
+        .await?;
         self.log.commit_and_notify(tx, &chat.id).await?;
 
         // The owner reads the main agent's chat, and might not look in a task agent's.

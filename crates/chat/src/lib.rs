@@ -22,7 +22,7 @@ use std::path::PathBuf;
 use dormouse_store::Store;
 
 pub use agents::Agents;
-pub use approvals::{Approval, Approvals, Topic};
+pub use approvals::{Approval, ApprovalTopic, Approvals};
 pub use chats::{Chats, PARENT};
 pub use dormouse_api::approval::{Choice, Outcome, Question};
 pub use dormouse_api::event::{Diff, Ending, Event, File, Sender, StopReason};
@@ -34,7 +34,7 @@ pub use queue::{Queue, WorkSignals};
 pub use records::*;
 pub use schedules::{Schedule, Schedules, describe_schedule};
 pub use triggers::Triggers;
-pub use webhooks::{Accepted, Delivery, Payload, Webhook, Webhooks};
+pub use webhooks::{AcceptedDelivery, Delivery, Payload, Webhook, Webhooks};
 
 /// The stored side of every user's chats. It is cheap to clone, as is each part.
 #[derive(Clone)]

@@ -5,7 +5,7 @@
 
 use dormouse_api::event::{Event, File, Sender};
 use dormouse_base::ChatId;
-use dormouse_store::{MessageRow, Stopped, Store};
+use dormouse_store::{MessageRow, Store, TurnStop};
 use tokio::sync::mpsc;
 
 use crate::error::Error;
@@ -179,11 +179,11 @@ impl Queue {
 
     /// Whether a task agent has been halted, and has had no message since.
     pub async fn is_halted(&self, chat: &ChatId) -> Result<bool, Error> {
-        Ok(self.store.stopped(chat).await? == Stopped::FromAbove)
+        Ok(self.store.stopped(chat).await? == TurnStop::FromAbove)
     }
 
     /// Whether the chat's current or latest turn was cancelled or halted.
     pub async fn is_stopped(&self, chat: &ChatId) -> Result<bool, Error> {
-        Ok(self.store.stopped(chat).await? != Stopped::No)
+        Ok(self.store.stopped(chat).await? != TurnStop::No)
     }
 }

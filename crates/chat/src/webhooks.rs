@@ -99,7 +99,7 @@ impl Delivery<'_> {
 }
 
 /// What a correctly signed request turned out to be.
-pub enum Accepted {
+pub enum AcceptedDelivery {
     /// A forge's test of the webhook, which sends no message.
     Ping,
     /// A repeat of the delivery that sent the message with this number.
@@ -150,7 +150,11 @@ impl Webhooks {
     }
 
     /// Verifies a request, and finds out whether it needs a message.
-    pub async fn accept(&self, id: &TriggerId, delivery: Delivery<'_>) -> Result<Accepted, Error> {
+    pub async fn accept(
+        &self,
+        id: &TriggerId,
+        delivery: Delivery<'_>,
+    ) -> Result<AcceptedDelivery, Error> {
         let Some(identity) = delivery.verify(&self.secret(id), now() / 1000) else {
             return Err(Error::Unsigned);
         };
@@ -159,18 +163,18 @@ impl Webhooks {
         };
         let json = serde_json::from_slice::<Value>(delivery.body).ok();
         if json.as_ref().is_some_and(is_ping) {
-            return Ok(Accepted::Ping);
+            return Ok(AcceptedDelivery::Ping);
         }
         let key = format!("webhook {id} {}", blake3::hash(&identity));
         if let Some(seq) = self.queue.message_with_key(&webhook.chat, &key).await? {
-            return Ok(Accepted::Replay(seq));
+            return Ok(AcceptedDelivery::Replay(seq));
         }
         let file_name = if json.is_some() {
             "payload.json"
         } else {
             "payload"
         };
-        Ok(Accepted::New(Payload {
+        Ok(AcceptedDelivery::New(Payload {
             webhook,
             file_name,
             key,

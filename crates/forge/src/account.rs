@@ -1,7 +1,7 @@
 //! An account at a forge: which kind of forge it is, where its APIs are, and who the account's
 //! owner is to git. No I/O.
 
-use dormouse_gateway::{Host, Place};
+use dormouse_gateway::{Host, UrlBase};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
@@ -23,7 +23,7 @@ pub enum Kind {
 pub struct Account {
     pub kind: Kind,
     /// The forge's front page.
-    pub web: Place,
+    pub web: UrlBase,
     pub login: String,
     /// The name and the address that commits are made under.
     pub name: String,
@@ -51,7 +51,7 @@ impl Account {
     }
 
     /// The root of the REST API.
-    pub(crate) fn api(&self) -> Place {
+    pub(crate) fn api(&self) -> UrlBase {
         if self.is_github_com() {
             return github_api("");
         }
@@ -62,7 +62,7 @@ impl Account {
     }
 
     /// The GraphQL endpoint, if the forge has one.
-    pub(crate) fn graphql(&self) -> Option<Place> {
+    pub(crate) fn graphql(&self) -> Option<UrlBase> {
         match self.kind {
             Kind::GitHub if self.is_github_com() => Some(github_api("/graphql")),
             Kind::GitHub => Some(self.below_front_page("/api/graphql")),
@@ -70,16 +70,16 @@ impl Account {
         }
     }
 
-    fn below_front_page(&self, path: &str) -> Place {
-        Place {
+    fn below_front_page(&self, path: &str) -> UrlBase {
+        UrlBase {
             path: format!("{}{path}", self.web.path),
             ..self.web.clone()
         }
     }
 }
 
-fn github_api(path: &str) -> Place {
-    Place {
+fn github_api(path: &str) -> UrlBase {
+    UrlBase {
         host: format!("api.{GITHUB}"),
         port: 443,
         path: path.into(),
@@ -87,7 +87,7 @@ fn github_api(path: &str) -> Place {
 }
 
 /// The host of `place`, and its port unless that is 443.
-pub(crate) fn authority(place: &Place) -> String {
+pub(crate) fn authority(place: &UrlBase) -> String {
     let host = match place.host.parse::<Host>() {
         Ok(host) => host.bracketed(),
         Err(_) => place.host.clone(),
@@ -99,13 +99,13 @@ pub(crate) fn authority(place: &Place) -> String {
     }
 }
 
-fn url_of(place: &Place) -> String {
+fn url_of(place: &UrlBase) -> String {
     format!("https://{}{}", authority(place), place.path)
 }
 
 /// Parses a forge's address as people paste it: with or without a scheme, and for github.com as
 /// any of its pages.
-pub(crate) fn parse_address(text: &str) -> Result<Place, Error> {
+pub(crate) fn parse_address(text: &str) -> Result<UrlBase, Error> {
     let text = text.trim();
     let with_scheme = if text.contains("://") {
         text.to_owned()
@@ -121,7 +121,7 @@ pub(crate) fn parse_address(text: &str) -> Result<Place, Error> {
     front_page_of(&url).ok_or_else(|| not_an_address(text))
 }
 
-fn front_page_of(url: &Url) -> Option<Place> {
+fn front_page_of(url: &Url) -> Option<UrlBase> {
     if url.scheme() != "https" || !url.username().is_empty() || url.password().is_some() {
         return None;
     }
@@ -132,7 +132,7 @@ fn front_page_of(url: &Url) -> Option<Place> {
         .trim_start_matches("api.")
         == GITHUB
     {
-        return Some(Place {
+        return Some(UrlBase {
             host: GITHUB.into(),
             port: 443,
             path: String::new(),
@@ -144,7 +144,7 @@ fn front_page_of(url: &Url) -> Option<Place> {
     if !path.bytes().all(is_plain) {
         return None;
     }
-    Some(Place {
+    Some(UrlBase {
         host: host.to_string(),
         port: url.port().unwrap_or(443),
         path: path.into(),

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use dormouse_base::UserId;
 use dormouse_gateway::Gateway;
-use dormouse_store::{Named, Store, Table};
+use dormouse_store::{NamedRecord, Store, Table};
 use secrecy::SecretString;
 
 pub use account::{Account, Identity, Kind};
@@ -25,7 +25,7 @@ pub use pulls::{NewPull, Pull, PullState};
 pub use repositories::Repository;
 
 /// A stored account, under the name of its forge.
-pub type Forge = Named<Account>;
+pub type Forge = NamedRecord<Account>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

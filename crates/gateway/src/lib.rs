@@ -40,12 +40,12 @@ mod tls;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use authority::Authority;
-pub use client::{Followed, RedirectError, RequestError, follow_redirects, send_on};
-pub use dial::{Mapped, Network, Permit, Proxy, Routes, SystemNetwork, Upstream};
+pub use client::{FinalReply, RedirectError, RequestError, follow_redirects, send_on};
+pub use dial::{Network, Permit, Proxy, Routes, SystemNetwork, Upstream, UpstreamKey};
 pub use egress::SandboxEgress;
 pub use error::Error;
 pub use fence::{
-    BRANCH_PREFIX, Baseline, CiFile, Fence, Place, PushGuard, PushRefusal, is_chat_branch,
+    BRANCH_PREFIX, Baseline, CiFile, Fence, PushGuard, PushRefusal, UrlBase, is_chat_branch,
 };
 pub use gateway::{Gateway, Settings};
 pub use grant::{EgressConfig, EgressConfigError, EgressGrant};

@@ -37,7 +37,7 @@ const COMMAND_PATHS: [&str; 3] = [
 /// The paired device that made a request. The middleware that checks cookies puts this in the
 /// request's extensions.
 #[derive(Clone)]
-pub struct Paired {
+pub struct PairedDevice {
     pub device: Device,
     pub credential: Credential,
     /// A `Set-Cookie` value that extends the life of the device's cookie.
@@ -57,12 +57,12 @@ impl<S: NodeState> FromRequestParts<S> for Authenticated {
 }
 
 /// A user, who may be acting for one of their end users.
-pub struct Acting {
+pub struct ActingUser {
     pub user: User,
     pub end_user: Option<EndUserId>,
 }
 
-impl Acting {
+impl ActingUser {
     /// Whether the caller sees something that belongs to `end_user`. A builder sees what belongs
     /// to any of their end users, but while acting for one of them sees only that one's things.
     pub fn sees(&self, end_user: Option<&EndUserId>) -> bool {
@@ -79,7 +79,7 @@ impl Acting {
     }
 }
 
-impl<S: NodeState> FromRequestParts<S> for Acting {
+impl<S: NodeState> FromRequestParts<S> for ActingUser {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
@@ -99,7 +99,7 @@ impl<S: NodeState> FromRequestParts<S> for ActingAsSelf {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        let acting = Acting::from_request_parts(parts, state).await?;
+        let acting = ActingUser::from_request_parts(parts, state).await?;
         // Ignoring the header would mix a builder's end users together.
         if acting.end_user.is_some() {
             return Err(Error::invalid(
@@ -118,7 +118,7 @@ impl<S: NodeState> FromRequestParts<S> for ActingPrincipal {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        let acting = Acting::from_request_parts(parts, state).await?;
+        let acting = ActingUser::from_request_parts(parts, state).await?;
         Ok(Self(dormouse_store::Principal {
             owner: acting.user.id,
             end_user: acting.end_user,
@@ -133,7 +133,7 @@ impl<S: NodeState> FromRequestParts<S> for OwnMemory {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        let acting = Acting::from_request_parts(parts, state).await?;
+        let acting = ActingUser::from_request_parts(parts, state).await?;
         let memory = state.node().memories.get(&acting.memory_key()).await?;
         Ok(Self(memory, acting.user.name))
     }
@@ -187,7 +187,7 @@ impl<S: NodeState> FromRequestParts<S> for ThisDevice {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        let Some(paired) = parts.extensions.get::<Paired>() else {
+        let Some(paired) = parts.extensions.get::<PairedDevice>() else {
             return Err(unauthorized("this needs a paired device's cookie"));
         };
         bind_to(&paired.credential, parts);
@@ -213,7 +213,7 @@ impl<S: NodeState> FromRequestParts<S> for OwnSandbox {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        let Acting { user, end_user } = Acting::from_request_parts(parts, state).await?;
+        let ActingUser { user, end_user } = ActingUser::from_request_parts(parts, state).await?;
         let id_or_name = path_id(parts).await?;
 
         let sandboxes = &state.node().sandboxes;
@@ -243,7 +243,7 @@ impl<S: NodeState> FromRequestParts<S> for OwnChat {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
-        let acting = Acting::from_request_parts(parts, state).await?;
+        let acting = ActingUser::from_request_parts(parts, state).await?;
         let id = ChatId::from(path_id(parts).await?);
 
         let chat = state.node().agent.chats.get(&acting.user.id, &id).await?;
@@ -310,7 +310,7 @@ async fn authenticate(parts: &Parts, node: &Node) -> Result<Credential> {
     let credential = if let Some(key) = presented_key(&parts.headers) {
         let known = node.credentials.with_key(key.trim()).await?;
         known.ok_or_else(|| unauthorized("this server does not know that key"))?
-    } else if let Some(paired) = parts.extensions.get::<Paired>() {
+    } else if let Some(paired) = parts.extensions.get::<PairedDevice>() {
         paired.credential.clone()
     } else {
         return Err(unauthorized(

@@ -12,7 +12,7 @@ use axum::http::Method;
 use axum::http::request::Parts;
 use axum::middleware::Next;
 use axum::response::Response;
-use dormouse_http_common::auth::Acting;
+use dormouse_http_common::auth::ActingUser;
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract;
 use utoipa::openapi::path::{Operation, ParameterIn};
@@ -27,7 +27,7 @@ pub struct OpenApiDocument(pub Arc<OpenApi>);
 
 /// The state of a middleware that looks routes up in the document.
 #[derive(Clone)]
-pub struct Documented {
+pub struct DocumentedRoutes {
     pub app: App,
     pub document: Arc<OpenApi>,
 }
@@ -40,7 +40,7 @@ pub(crate) struct MatchedRoute<'a> {
     pub operation: &'a Operation,
 }
 
-impl Documented {
+impl DocumentedRoutes {
     /// Returns `None` if the document has no entry for the request's path and method.
     pub(crate) fn route_of(&self, request: &Parts) -> Option<MatchedRoute<'_>> {
         let matched = request.extensions.get::<MatchedPath>()?;
@@ -59,7 +59,7 @@ impl Documented {
 
 /// Middleware that refuses the query parameters and fields which a route of ours does not take.
 pub async fn refuse_unknown(
-    State(state): State<Documented>,
+    State(state): State<DocumentedRoutes>,
     request: Request,
     next: Next,
 ) -> Result<Response> {
@@ -76,7 +76,7 @@ pub async fn refuse_unknown(
             // A caller with no valid key is told that first. Only the routes that need no key have
             // a `security` of their own.
             if operation.security.is_none() {
-                Acting::from_request_parts(&mut parts, &state.app).await?;
+                ActingUser::from_request_parts(&mut parts, &state.app).await?;
             }
             Err(refusal)
         }

@@ -9,7 +9,7 @@ use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 use dormouse_base::CredentialId;
-use dormouse_http_common::auth::Paired;
+use dormouse_http_common::auth::PairedDevice;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::header;
 use dormouse_node::Node;
@@ -101,7 +101,8 @@ pub(crate) fn refuse_other_origins(node: &Node, headers: &HeaderMap, action: &st
     Ok(())
 }
 
-/// Middleware that adds a [`Paired`] to the extensions of a request that has a device's cookie.
+/// Middleware that adds a [`PairedDevice`] to the extensions of a request that has a device's
+/// cookie.
 pub async fn recognise(
     State(app): State<App>,
     mut request: Request,
@@ -124,7 +125,7 @@ fn is_asset(app: &App, path: &str) -> bool {
 }
 
 /// Finds the one device that the request's cookies name. A secure cookie outranks a plain one.
-async fn find_paired(node: &Node, headers: &HeaderMap) -> Result<Option<Paired>> {
+async fn find_paired(node: &Node, headers: &HeaderMap) -> Result<Option<PairedDevice>> {
     for kind in [CookieKind::Secure, CookieKind::Plain] {
         let values = cookies::values(headers, kind.name());
         if values.len() > MAX_COOKIES {
@@ -150,7 +151,7 @@ async fn find_paired(node: &Node, headers: &HeaderMap) -> Result<Option<Paired>>
         let Some(credential) = node.credentials.get(&CredentialId::from(&device.id)) else {
             return Ok(None);
         };
-        return Ok(Some(Paired {
+        return Ok(Some(PairedDevice {
             device,
             credential,
             renewal: kind.set(value, COOKIE_MAX_AGE_SECONDS),

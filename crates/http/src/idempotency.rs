@@ -24,7 +24,7 @@ use utoipa::PartialSchema;
 use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn};
 use utoipa::openapi::{OpenApi, RefOr, Required};
 
-use crate::contract::Documented;
+use crate::contract::DocumentedRoutes;
 use crate::state::App;
 
 const KEY_HEADER: &str = "idempotency-key";
@@ -184,7 +184,11 @@ pub fn add_to_document(document: &mut OpenApi) {
 }
 
 /// Middleware that runs a request with an `Idempotency-Key` at most once.
-pub async fn honour_key(State(state): State<Documented>, request: Request, next: Next) -> Response {
+pub async fn honour_key(
+    State(state): State<DocumentedRoutes>,
+    request: Request,
+    next: Next,
+) -> Response {
     let (parts, body) = request.into_parts();
     let Some(recovery) = recovery_for(&state, &parts) else {
         return next.run(Request::from_parts(parts, body)).await;
@@ -201,7 +205,7 @@ pub async fn honour_key(State(state): State<Documented>, request: Request, next:
 }
 
 /// Returns `None` for a request that has no key, or whose route does not honour one.
-fn recovery_for(state: &Documented, request: &Parts) -> Option<Recovery> {
+fn recovery_for(state: &DocumentedRoutes, request: &Parts) -> Option<Recovery> {
     if request.method != Method::POST || !request.headers.contains_key(KEY_HEADER) {
         return None;
     }

@@ -60,7 +60,7 @@ struct Invitation {
 ///
 /// Each works once by itself, since an app on an iPhone's Home Screen does not share the cookies
 /// of the browser that opened the link.
-pub struct Issued {
+pub struct InvitationSecrets {
     /// The secret that goes into a link.
     pub token: String,
     /// The secret that a person types, as `XXXX-XXXX`.
@@ -130,7 +130,7 @@ impl Pairings {
     pub const LIFETIME: Duration = Duration::from_secs(600);
 
     /// Makes an invitation with which a device can sign in as the issuer's user.
-    pub fn issue(&self, issuer: &Credential) -> Issued {
+    pub fn issue(&self, issuer: &Credential) -> InvitationSecrets {
         let token = random_text::<TOKEN_LENGTH>();
         let code = random_text::<CODE_LENGTH>();
         let invitation = Invitation {
@@ -143,7 +143,7 @@ impl Pairings {
         state.add(&code, &invitation);
 
         let (first_half, second_half) = code.split_at(CODE_LENGTH / 2);
-        Issued {
+        InvitationSecrets {
             token,
             code: format!("{first_half}-{second_half}"),
         }
@@ -278,7 +278,7 @@ mod tests {
         }
     }
 
-    fn with_an_invitation() -> (Pairings, Issued) {
+    fn with_an_invitation() -> (Pairings, InvitationSecrets) {
         let pairings = Pairings::default();
         let issued = pairings.issue(&credential("key"));
         (pairings, issued)

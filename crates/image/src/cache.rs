@@ -24,12 +24,12 @@ pub struct Cache {
 
 /// A file that has been built, and the digest of its content.
 #[derive(Debug)]
-pub struct Built {
+pub struct BuiltFile {
     pub path: PathBuf,
     pub digest: String,
 }
 
-impl Built {
+impl BuiltFile {
     /// Computes the digest of the file at `path`.
     pub fn measure(path: PathBuf) -> anyhow::Result<Self> {
         let mut hasher = blake3::Hasher::new();
@@ -60,7 +60,7 @@ impl Cache {
         recipe: &str,
         fresh: bool,
         build: impl FnOnce(&Path, &Path) -> anyhow::Result<()>,
-    ) -> anyhow::Result<Built> {
+    ) -> anyhow::Result<BuiltFile> {
         let folder = self.path_of(name, recipe);
         let results = folder.join(RESULT_FOLDER);
         fs::create_dir_all(&results).context("cannot use the cache folder (DORMOUSE_CACHE)")?;
@@ -80,14 +80,14 @@ impl Cache {
         let scratch = tempfile::tempdir_in(&scratch_root)?;
         let output = scratch.path().join("result");
         build(scratch.path(), &output)?;
-        let built = Built::measure(output)?;
+        let built = BuiltFile::measure(output)?;
 
         for file in old_files {
             fs::remove_file(file)?;
         }
         let path = results.join(&built.digest);
         fs::rename(&built.path, &path)?;
-        Ok(Built { path, ..built })
+        Ok(BuiltFile { path, ..built })
     }
 
     /// Empties the entries that nobody has asked for in `unused_for`, and returns how many. Homes
@@ -125,10 +125,10 @@ fn list_folder(folder: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 /// The first of `files` whose name is the digest of its content.
-fn find_intact(files: &[PathBuf]) -> Option<Built> {
+fn find_intact(files: &[PathBuf]) -> Option<BuiltFile> {
     files
         .iter()
-        .filter_map(|path| Built::measure(path.clone()).ok())
+        .filter_map(|path| BuiltFile::measure(path.clone()).ok())
         .find(|built| built.path.ends_with(&built.digest))
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::Context;
 use fs_err as fs;
 
-use crate::cache::Built;
+use crate::cache::BuiltFile;
 use crate::tool;
 
 /// The options of `sqfstar` for every read-only disk.
@@ -52,7 +52,7 @@ impl Disks {
     }
 
     /// Takes a disk in, durably. Returns its size.
-    pub fn import(&self, disk: &Built) -> io::Result<u64> {
+    pub fn import(&self, disk: &BuiltFile) -> io::Result<u64> {
         let path = self.path(&disk.digest);
         if !path.exists() {
             let staging = tempfile::tempdir_in(&self.folder)?;
@@ -74,7 +74,7 @@ impl Disks {
         let path = staging.path().join("disk");
         let disk = while_flushing(&path, || {
             build(&path)?;
-            Built::measure(path.clone())
+            BuiltFile::measure(path.clone())
         })?;
         let size = self.import(&disk)?;
         Ok((disk.digest, size))

@@ -10,7 +10,7 @@ mod initramfs;
 mod kernel;
 pub mod tool;
 
-pub use cache::{Built, Cache};
+pub use cache::{BuiltFile, Cache};
 pub use disks::{Disks, SQUASH_OPTIONS, blank_disk, link_or_copy, squash};
 pub use initramfs::{guest_init, initramfs};
 pub use kernel::Kernel;

@@ -6,7 +6,7 @@ use dormouse_gateway::RequestError;
 use http::{HeaderMap, StatusCode};
 use serde_json::Value;
 
-use crate::message::Incomplete;
+use crate::message::IncompleteAnswer;
 
 /// The most characters of a server's message that are passed on.
 const MAX_MESSAGE: usize = 400;
@@ -31,7 +31,7 @@ pub enum CompletionError {
     #[error("its answer is cut short")]
     Truncated,
     #[error(transparent)]
-    Incomplete(#[from] Incomplete),
+    Incomplete(#[from] IncompleteAnswer),
 }
 
 fn describe_status(status: &StatusCode, kind: &str) -> String {

@@ -23,7 +23,8 @@ use tokio::time::timeout;
 pub use api::Api;
 pub use failure::{CompletionError, Failure};
 pub use message::{
-    Answer, BadArguments, Call, Delta, Incomplete, Message, Part, Prompt, Role, Stop, Tool, Usage,
+    Answer, BadArguments, Call, Delta, IncompleteAnswer, Message, Part, Prompt, Role, Stop, Tool,
+    Usage,
 };
 pub use reply::Reply;
 pub use route::Route;

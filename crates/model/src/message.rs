@@ -143,7 +143,7 @@ impl Stop {
 
 /// Why an answer cannot be kept in place of what it summarises.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Incomplete {
+pub enum IncompleteAnswer {
     #[error("its answer was cut off at the limit on tokens")]
     OutOfTokens,
     #[error("its answer broke off midway")]
@@ -156,12 +156,12 @@ pub enum Incomplete {
 
 impl Answer {
     /// The answer's text without its thinking, provided that the model finished it.
-    pub fn whole_text(&self) -> Result<String, Incomplete> {
+    pub fn whole_text(&self) -> Result<String, IncompleteAnswer> {
         match self.stop {
             Some(Stop::Done) => {}
-            Some(Stop::MaxTokens) => return Err(Incomplete::OutOfTokens),
-            Some(Stop::Refusal) => return Err(Incomplete::Refused),
-            Some(Stop::Interrupted) | None => return Err(Incomplete::BrokeOff),
+            Some(Stop::MaxTokens) => return Err(IncompleteAnswer::OutOfTokens),
+            Some(Stop::Refusal) => return Err(IncompleteAnswer::Refused),
+            Some(Stop::Interrupted) | None => return Err(IncompleteAnswer::BrokeOff),
         }
         let mut whole = String::new();
         for part in &self.parts {
@@ -172,13 +172,15 @@ impl Answer {
         // Some local servers leave the model's thinking in the text.
         let text = match whole.trim_start().strip_prefix("<think>") {
             Some(rest) => {
-                let (_thinking, text) = rest.split_once("</think>").ok_or(Incomplete::BrokeOff)?;
+                let (_thinking, text) = rest
+                    .split_once("</think>")
+                    .ok_or(IncompleteAnswer::BrokeOff)?;
                 text
             }
             None => whole.as_str(),
         };
         match text.trim() {
-            "" => Err(Incomplete::Empty),
+            "" => Err(IncompleteAnswer::Empty),
             text => Ok(text.to_owned()),
         }
     }
@@ -211,14 +213,14 @@ mod tests {
         for (reason, text, expected) in [
             (Some("end_turn"), " All. ", Ok("All.")),
             (Some("stop"), "<think>Hm.</think>\nAll.", Ok("All.")),
-            (Some("stop"), "<think>Hm", Err(Incomplete::BrokeOff)),
-            (Some("stop"), " \n", Err(Incomplete::Empty)),
-            (Some("max_tokens"), "Ha", Err(Incomplete::OutOfTokens)),
-            (Some("length"), "", Err(Incomplete::OutOfTokens)),
-            (Some("refusal"), "No.", Err(Incomplete::Refused)),
-            (Some("content_filter"), "Ha", Err(Incomplete::Refused)),
-            (Some("error"), "Ha", Err(Incomplete::BrokeOff)),
-            (None, "Ha", Err(Incomplete::BrokeOff)),
+            (Some("stop"), "<think>Hm", Err(IncompleteAnswer::BrokeOff)),
+            (Some("stop"), " \n", Err(IncompleteAnswer::Empty)),
+            (Some("max_tokens"), "Ha", Err(IncompleteAnswer::OutOfTokens)),
+            (Some("length"), "", Err(IncompleteAnswer::OutOfTokens)),
+            (Some("refusal"), "No.", Err(IncompleteAnswer::Refused)),
+            (Some("content_filter"), "Ha", Err(IncompleteAnswer::Refused)),
+            (Some("error"), "Ha", Err(IncompleteAnswer::BrokeOff)),
+            (None, "Ha", Err(IncompleteAnswer::BrokeOff)),
         ] {
             let parts = vec![Part::Text { text: text.into() }];
             let answer = Answer {

@@ -13,7 +13,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use dormouse_api::home::SCRATCH;
 use dormouse_base::{SandboxId, blocking};
-use dormouse_sandbox::{Claim, DISK, Disks, ScratchFolder, SnapshotSpec, Spec, State};
+use dormouse_sandbox::{BackupClaim, DISK, Disks, ScratchFolder, SnapshotSpec, Spec, State};
 use dormouse_store::{DATABASE, MASTER_KEY, SandboxRow, Store};
 use futures_util::future::try_join_all;
 use futures_util::{Stream, StreamExt};
@@ -161,7 +161,10 @@ fn folder_of_mirrors(node: &Node) -> Option<String> {
 
 /// Puts the database and the memories into `staging`, and returns claims on the disks as they were
 /// at the same instant.
-async fn capture_instant(node: &Node, staging: &Path) -> anyhow::Result<HashMap<SandboxId, Claim>> {
+async fn capture_instant(
+    node: &Node,
+    staging: &Path,
+) -> anyhow::Result<HashMap<SandboxId, BackupClaim>> {
     let (standstill, memories) = loop {
         node.sandboxes.wait_for_steps().await?;
         let stop_everything = async {
@@ -196,7 +199,7 @@ async fn add_machines(
     node: &Node,
     archive: &mut Archive,
     records: &Store,
-    mut claims: HashMap<SandboxId, Claim>,
+    mut claims: HashMap<SandboxId, BackupClaim>,
 ) -> anyhow::Result<()> {
     let mut rows = records.all_sandboxes::<Spec>().await?;
     // A claim may hold a copy of its disk, or cost one at any moment, so claimed disks go first.
@@ -221,7 +224,7 @@ async fn add_sandbox(
     archive: &mut Archive,
     records: &Store,
     row: &SandboxRow<Spec>,
-    claim: Option<Claim>,
+    claim: Option<BackupClaim>,
 ) -> anyhow::Result<()> {
     let (folder, claim) = match open_disks(node, row, claim).await {
         Ok(opened) => opened,
@@ -254,8 +257,8 @@ async fn add_sandbox(
 async fn open_disks(
     node: &Node,
     row: &SandboxRow<Spec>,
-    claim: Option<Claim>,
-) -> Result<(ScratchFolder, Option<Claim>), dormouse_sandbox::Error> {
+    claim: Option<BackupClaim>,
+) -> Result<(ScratchFolder, Option<BackupClaim>), dormouse_sandbox::Error> {
     match node.sandboxes.disks_for_backup(row, claim)? {
         Disks::ReadOnly(folder) => Ok((folder, None)),
         Disks::All(claim) => {

@@ -3,7 +3,7 @@
 use dormouse_api::browser::SiteGrant;
 use dormouse_api::vault::{VaultEntry, VaultItem};
 use dormouse_base::ChatId;
-use dormouse_browser::Answered;
+use dormouse_browser::EnteredItem;
 use dormouse_store::Principal;
 
 use crate::{Error, Node, Result};
@@ -49,7 +49,7 @@ pub async fn set_site_grant(
 /// Stores what was entered at a vault link, and tells the agent that asked for it.
 pub async fn answer_vault_link(node: &Node, token: &str, entry: VaultEntry) -> Result<()> {
     let answered = node.browsers.vault.answer(token, entry).await?;
-    let Some(Answered {
+    let Some(EnteredItem {
         item,
         chat: Some(chat),
     }) = answered

@@ -7,7 +7,7 @@ use tracing::Instrument;
 use crate::{Node, Result, policies};
 
 /// A connection that has just been stored.
-pub struct Added {
+pub struct AddedConnection {
     pub connection: Connection,
     /// Where the files of the local server that it replaced are kept, if it replaced one.
     pub notice: Option<String>,
@@ -23,11 +23,16 @@ pub struct Callback {
 }
 
 /// Stores a connection, in place of any of that name.
-pub async fn add(node: &Node, owner: &UserId, name: &str, new: NewConnection) -> Result<Added> {
+pub async fn add(
+    node: &Node,
+    owner: &UserId,
+    name: &str,
+    new: NewConnection,
+) -> Result<AddedConnection> {
     node.tools.check_namespace(name)?;
     let allow = policies::rules(node, &new.allow)?;
     let (connection, notice) = node.tools.add_connection(owner, name, new, allow).await?;
-    Ok(Added { connection, notice })
+    Ok(AddedConnection { connection, notice })
 }
 
 /// Trades a callback's code for tokens, and tries the connection with them.

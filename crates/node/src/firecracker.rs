@@ -10,7 +10,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
 use dormouse_arch::Arch;
 use dormouse_gateway::Gateway;
-use dormouse_gateway::{Followed, follow_redirects};
+use dormouse_gateway::{FinalReply, follow_redirects};
 use dormouse_vmm::Firecracker;
 use fs_err as fs;
 use http::header::USER_AGENT;
@@ -148,7 +148,7 @@ fn extract(archive: &[u8], name: &str) -> anyhow::Result<Vec<u8>> {
 async fn get(gateway: &Gateway, url: &str) -> anyhow::Result<Bytes> {
     let headers = HeaderMap::from_iter([(USER_AGENT, HeaderValue::from_static("dormouse"))]);
     let send = |request| send_once(gateway, request);
-    let Followed { url, reply } =
+    let FinalReply { url, reply } =
         follow_redirects(Url::parse(url)?, headers, MAX_REDIRECTS, send).await?;
 
     let host = url.host_str().unwrap_or_default();

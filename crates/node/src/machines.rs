@@ -29,7 +29,7 @@ const WITHOUT_FIRECRACKER: &str = "sandboxes run on QEMU, which is slower to cre
     them, takes more RAM, and shows a guest more code to attack";
 
 /// The drivers that sandboxes may run on, and what the operator should know about that choice.
-pub struct Machines {
+pub struct DriverCandidates {
     /// The drivers to try, the best first.
     candidates: Vec<Candidate>,
     fallback: Arc<dyn VmmDriver>,
@@ -71,7 +71,7 @@ impl NoKvm {
     }
 }
 
-impl Machines {
+impl DriverCandidates {
     /// Finds the VMMs, after fetching Firecracker if this host can use it and has none. `driver`
     /// overrides the configuration's.
     pub async fn gather(
@@ -258,7 +258,7 @@ fn without_firecracker(reason: &anyhow::Error) -> String {
 pub async fn platform(home: &Home, guest_init: &'static [u8]) -> anyhow::Result<Platform> {
     let config = Config::load(&home.config_file())?;
     let platform =
-        Machines::find(home, &config, config.vmm.driver)?.take_platform(home, guest_init);
+        DriverCandidates::find(home, &config, config.vmm.driver)?.take_platform(home, guest_init);
     platform.prepare().await?;
     Ok(platform)
 }

@@ -32,7 +32,7 @@ use crate::backup::Backups;
 use crate::ballast::Ballast;
 use crate::config::{Config, Driver, GatewaySetup};
 use crate::credentials::Credentials;
-use crate::machines::Machines;
+use crate::machines::DriverCandidates;
 use crate::push::Push;
 use crate::push::web_push::Sender;
 use crate::storage::StorageMeter;
@@ -72,7 +72,8 @@ impl Node {
         let credentials = Credentials::load(store.clone()).await?;
         let gateway = open_gateway(&store, &operator, startup.gateway).await?;
 
-        let mut machines = Machines::gather(&home, config, startup.driver, &gateway).await?;
+        let mut machines =
+            DriverCandidates::gather(&home, config, startup.driver, &gateway).await?;
         let platform = machines.take_platform(&home, startup.guest_init);
         let platform = Arc::new(platform.limited_by(claim_cgroups()));
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use async_trait::async_trait;
 use dormouse_base::{UserId, error_chain};
 use dormouse_memory::{Allowance, Error as MemoryError, Reservation};
-use dormouse_sandbox::{Error as SandboxError, Meter, Stored};
+use dormouse_sandbox::{Error as SandboxError, Meter, StoredUsage};
 
 use crate::{Node, Result};
 
@@ -31,9 +31,9 @@ impl StorageMeter {
 
 #[async_trait]
 impl Meter for StorageMeter {
-    async fn measure(&self, owner: &UserId) -> Result<Stored, SandboxError> {
+    async fn measure(&self, owner: &UserId) -> Result<StoredUsage, SandboxError> {
         let Some(node) = self.node() else {
-            return Ok(Stored::default());
+            return Ok(StoredUsage::default());
         };
         let stored = measure(&node, owner).await;
         stored.map_err(|error| SandboxError::Host(error_chain(&error)))
@@ -55,7 +55,7 @@ impl Allowance for StorageMeter {
     }
 }
 
-async fn measure(node: &Node, owner: &UserId) -> Result<Stored> {
+async fn measure(node: &Node, owner: &UserId) -> Result<StoredUsage> {
     let template_sizes = node.library.disks_of(owner).await?;
     let templates: u64 = template_sizes.values().sum();
 
@@ -73,7 +73,7 @@ async fn measure(node: &Node, owner: &UserId) -> Result<Stored> {
     let skills = node.library.bytes_of_skills(owner).await?;
     let memories = measuring_memories.await.unwrap_or_default();
 
-    Ok(Stored {
+    Ok(StoredUsage {
         bytes: rows + chat_files + skills + templates + memories,
         templates: template_sizes.into_keys().collect(),
     })

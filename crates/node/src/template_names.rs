@@ -8,7 +8,7 @@ use crate::{Error, Node, Result};
 
 /// What one name means among snapshots and among templates, whose spellings may differ.
 #[derive(Clone, Copy)]
-pub struct Names<'a> {
+pub struct SourceNames<'a> {
     pub snapshot: &'a str,
     /// A template, one `NAME:TAG` or an alias.
     pub template: &'a str,
@@ -26,7 +26,7 @@ pub async fn check_snapshot_name(node: &Node, owner: &UserId, name: &str) -> Res
 }
 
 /// Deletes the owner's snapshot if there is one, and otherwise their template.
-pub async fn delete(node: &Node, owner: &UserId, names: Names<'_>) -> Result<()> {
+pub async fn delete(node: &Node, owner: &UserId, names: SourceNames<'_>) -> Result<()> {
     let sandboxes = &node.sandboxes;
     match sandboxes.find_snapshot(owner, names.snapshot).await? {
         Some(snapshot) => sandboxes.delete_snapshot(&snapshot).await?,

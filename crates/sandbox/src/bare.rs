@@ -18,13 +18,13 @@ use crate::vm::Vm;
 const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A copy of a sandbox or a shape that has no extra disks, ready to be started.
-pub struct Prepared {
+pub struct BareCopy {
     driver: Arc<dyn Driver>,
     spec: MachineSpec,
 }
 
 /// A bare machine that is running.
-pub struct Bare {
+pub struct BareMachine {
     vm: Vm,
     spec: MachineSpec,
 }
@@ -51,7 +51,7 @@ pub async fn flatten(platform: &Platform, from: &Path, to: &Path) -> Result<(), 
     .await
 }
 
-impl Prepared {
+impl BareCopy {
     /// Makes the folder `to`, as a copy of `from`.
     pub async fn new(
         platform: &Platform,
@@ -92,7 +92,7 @@ impl Prepared {
     }
 
     /// Restores the machine, and returns once `/bin/true` has exited in it.
-    pub async fn restore(self) -> Result<Bare, Error> {
+    pub async fn restore(self) -> Result<BareMachine, Error> {
         let Self { driver, spec } = self;
         let image = Image::open(&spec.folder.join(RAM), &driver.fingerprint())?;
         let mut vm = Vm::new(driver.restore(&spec, &image).await?);
@@ -103,7 +103,7 @@ impl Prepared {
             guest.run("user", &["/bin/true"]).await
         };
         vm.run_with_timeout(TIMEOUT, run_true).await?;
-        Ok(Bare { vm, spec })
+        Ok(BareMachine { vm, spec })
     }
 
     /// How long a bare `runc run` of `/bin/true` takes on these disks.
@@ -112,17 +112,17 @@ impl Prepared {
     }
 
     /// Boots the machine with a spare port, and returns once init has answered.
-    pub async fn boot(self) -> Result<Bare, Error> {
+    pub async fn boot(self) -> Result<BareMachine, Error> {
         let Self { driver, mut spec } = self;
         spec.spare_port = true;
         let mut vm = Vm::new(driver.start(&spec).await?);
         vm.run_with_timeout(TIMEOUT, async |guest| guest.ping().await)
             .await?;
-        Ok(Bare { vm, spec })
+        Ok(BareMachine { vm, spec })
     }
 }
 
-impl Bare {
+impl BareMachine {
     pub fn pid(&self) -> u32 {
         self.vm.machine.pid()
     }

@@ -45,14 +45,14 @@ pub use error::Error;
 pub use guest::{Attachment, Download, Guest, KILL_GRACE, SIGKILL, SIGTERM};
 pub use layout::DISK;
 pub use platform::{Candidate, Platform};
-pub use registry::{ClosedGate, Disks, Forked, Order, Sandboxes, Used};
+pub use registry::{ClosedGate, Disks, Forked, QuotaUsage, Sandboxes, SpareRequest};
 pub use sandbox::{
-    Claim, Draft, GuestConnection, GuestListener, Hold, HookError, Hooks, HostService,
-    KEPT_DISK_LABEL, Lease, MEMORY_HOST, MemorySync, Observer, Room, SMALL_WRITE, STORAGE_HOST,
-    Sample, Sandbox, SleepOptions, Visit,
+    BackupClaim, GuestConnection, GuestListener, Hold, HookError, Hooks, HostService,
+    KEPT_DISK_LABEL, Lease, MEMORY_HOST, MemorySync, Observer, PolicyDraft, QuotaReservation,
+    SMALL_WRITE, STORAGE_HOST, Sample, Sandbox, SleepOptions, Visit,
 };
 pub use scratch::ScratchFolder;
-pub use settings::{Meter, Quota, Settings, Stored};
+pub use settings::{Meter, Quota, Settings, StoredUsage};
 pub use spec::{
     AtEnd, END_USER, ExtraDisk, ForgeGrant, Image, Lifetime, MemoryGrant, Ready, Seed, Service,
     Snapshot, SnapshotSpec, Spec, Start, default_cpus, host_ram_mib,

@@ -7,11 +7,11 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
 /// A family of metrics with one label.
-pub type Labelled<M> = Family<[(&'static str, String); 1], M>;
+pub type MetricFamily<M> = Family<[(&'static str, String); 1], M>;
 
 pub struct Metrics {
-    pub durations: Labelled<Histogram>,
-    pub troubles: Labelled<Counter>,
+    pub durations: MetricFamily<Histogram>,
+    pub problems: MetricFamily<Counter>,
 }
 
 /// An operation whose duration is recorded.
@@ -40,7 +40,7 @@ impl Operation {
 
 /// A kind of problem that is counted.
 #[derive(Debug, Clone, Copy)]
-pub enum Trouble {
+pub enum ProblemKind {
     Failed,
     NoRoom,
     RamLost,
@@ -50,7 +50,7 @@ pub enum Trouble {
     OverQuota,
 }
 
-impl Trouble {
+impl ProblemKind {
     fn label(self) -> &'static str {
         match self {
             Self::Failed => "failed",
@@ -66,11 +66,12 @@ impl Trouble {
 
 impl Default for Metrics {
     fn default() -> Self {
-        let durations =
-            Labelled::new_with_constructor(|| Histogram::new(exponential_buckets(0.005, 2.0, 14)));
+        let durations = MetricFamily::new_with_constructor(|| {
+            Histogram::new(exponential_buckets(0.005, 2.0, 14))
+        });
         Self {
             durations,
-            troubles: Labelled::default(),
+            problems: MetricFamily::default(),
         }
     }
 }
@@ -83,8 +84,8 @@ impl Metrics {
             .observe(elapsed.as_secs_f64());
     }
 
-    pub fn count(&self, trouble: Trouble) {
-        let label = [("kind", trouble.label().to_owned())];
-        self.troubles.get_or_create(&label).inc();
+    pub fn count(&self, problem: ProblemKind) {
+        let label = [("kind", problem.label().to_owned())];
+        self.problems.get_or_create(&label).inc();
     }
 }

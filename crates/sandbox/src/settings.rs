@@ -79,12 +79,12 @@ pub struct Quota {
 /// Measures what the server stores for an owner outside sandboxes and snapshots.
 #[async_trait]
 pub trait Meter: Send + Sync {
-    async fn measure(&self, owner: &UserId) -> Result<Stored, Error>;
+    async fn measure(&self, owner: &UserId) -> Result<StoredUsage, Error>;
 }
 
 /// What a [`Meter`] has found for one owner.
 #[derive(Default)]
-pub struct Stored {
+pub struct StoredUsage {
     pub bytes: u64,
     /// The digests of the owner's own templates.
     pub templates: Vec<String>,

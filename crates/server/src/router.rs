@@ -8,7 +8,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::middleware::{from_fn, from_fn_with_state, map_request, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Router};
-use dormouse_http::contract::{self, Documented};
+use dormouse_http::contract::{self, DocumentedRoutes};
 use dormouse_http::{App, OpenApiDocument, assets, devices, idempotency, previews, routes, unread};
 use dormouse_http_common::error::Error;
 use dormouse_http_common::task::finish_changes;
@@ -62,7 +62,7 @@ pub(crate) fn router(app: &App) -> Router {
     let node = NodeState::node(app).clone();
     let table = RouteTable::new();
     let published = OpenApiDocument(Arc::new(complete(table.document.clone())));
-    let documented = Documented {
+    let documented = DocumentedRoutes {
         app: app.clone(),
         document: Arc::new(table.document),
     };

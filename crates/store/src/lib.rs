@@ -52,14 +52,14 @@ pub use chats::{ChatRow, EventRow, MessageRow};
 pub use credentials::{CredentialRow, VAULT_LINK};
 pub use devices::Device;
 pub use holds::HoldRow;
-pub use named::{Named, Table};
+pub use named::{NamedRecord, Table};
 pub use previews::{PreviewLinkRow, PreviewRow};
 pub use private::{Change, Principal};
-pub use redaction::Specs;
+pub use redaction::SpecTable;
 pub use sandboxes::SandboxRow;
 pub use secrets::SecretRow;
 pub use snapshots::SnapshotRow;
-pub use stops::Stopped;
+pub use stops::TurnStop;
 pub use triggers::{SCHEDULE, Trigger, TriggerSpec};
 pub use users::{User, key_id};
 

@@ -27,7 +27,7 @@ pub enum Table {
 
 /// A record whose name is unique for its owner.
 #[derive(Debug, Clone)]
-pub struct Named<T> {
+pub struct NamedRecord<T> {
     pub name: String,
     pub spec: T,
     pub created_at: i64,
@@ -54,8 +54,8 @@ impl Table {
     }
 }
 
-fn from_row<T: DeserializeOwned>(row: &SqliteRow) -> Result<Named<T>> {
-    Ok(Named {
+fn from_row<T: DeserializeOwned>(row: &SqliteRow) -> Result<NamedRecord<T>> {
+    Ok(NamedRecord {
         name: row.try_get("name")?,
         spec: json(row, "spec")?,
         created_at: row.try_get("created_at")?,
@@ -94,7 +94,7 @@ impl Store {
         table: Table,
         owner: &UserId,
         name: &str,
-    ) -> Result<Option<Named<T>>> {
+    ) -> Result<Option<NamedRecord<T>>> {
         let sql = table.sql("SELECT * FROM {table} WHERE owner = $1 AND name = $2");
         let row = sqlx::query(sql)
             .bind(owner)
@@ -109,7 +109,7 @@ impl Store {
         &self,
         table: Table,
         owner: &UserId,
-    ) -> Result<Vec<Named<T>>> {
+    ) -> Result<Vec<NamedRecord<T>>> {
         let sql = table.sql("SELECT * FROM {table} WHERE owner = $1 ORDER BY name");
         let rows = sqlx::query(sql)
             .bind(owner)

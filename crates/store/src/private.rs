@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
-use crate::{Error, Named, Result, Store, to_json};
+use crate::{Error, NamedRecord, Result, Store, to_json};
 
 /// The holder of a record: a user, or one of that user's end users.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -60,7 +60,7 @@ impl Store {
         principal: &Principal,
         kind: &str,
         row: &SqliteRow,
-    ) -> Result<Named<T>> {
+    ) -> Result<NamedRecord<T>> {
         let name: String = row.try_get("name")?;
         let sealed: &[u8] = row.try_get("sealed")?;
 
@@ -76,7 +76,7 @@ impl Store {
             .map_err(|_| unreadable())?;
         let spec = serde_json::from_str(json.expose_secret()).map_err(|_| unreadable())?;
 
-        Ok(Named {
+        Ok(NamedRecord {
             name,
             spec,
             created_at: row.try_get("saved_at")?,
@@ -102,7 +102,7 @@ impl Store {
         let Some(row) = row else {
             return Ok(None);
         };
-        let record: Named<T> = self.open_private(principal, kind, &row)?;
+        let record: NamedRecord<T> = self.open_private(principal, kind, &row)?;
         Ok(Some(record.spec))
     }
 
@@ -111,7 +111,7 @@ impl Store {
         &self,
         principal: &Principal,
         kind: &str,
-    ) -> Result<Vec<Named<T>>> {
+    ) -> Result<Vec<NamedRecord<T>>> {
         let sql = "SELECT * FROM private_records
             WHERE owner = $1 AND end_user = $2 AND kind = $3
             ORDER BY name";

@@ -11,7 +11,7 @@ const MAX_REBUILT_BYTES: i64 = 256 << 20;
 
 /// A table whose rows have an id and a spec.
 #[derive(Debug, Clone, Copy)]
-pub enum Specs {
+pub enum SpecTable {
     Approvals,
     Triggers,
     EndedCalls,
@@ -22,14 +22,19 @@ impl Store {
     ///
     /// For approvals and triggers, `scope` is a chat's id. For calls it is an end user's id, or
     /// empty for the owner's own.
-    pub async fn spec_ids(&self, table: Specs, owner: &UserId, scope: &str) -> Result<Vec<String>> {
+    pub async fn spec_ids(
+        &self,
+        table: SpecTable,
+        owner: &UserId,
+        scope: &str,
+    ) -> Result<Vec<String>> {
         let sql = match table {
-            Specs::Approvals => {
+            SpecTable::Approvals => {
                 "SELECT id FROM approvals
                 WHERE owner = $1 AND (subject = $2 OR subject LIKE $2 || '/%')"
             }
-            Specs::Triggers => "SELECT id FROM triggers WHERE owner = $1 AND chat = $2",
-            Specs::EndedCalls => {
+            SpecTable::Triggers => "SELECT id FROM triggers WHERE owner = $1 AND chat = $2",
+            SpecTable::EndedCalls => {
                 "SELECT id FROM calls
                 WHERE owner = $1 AND COALESCE(end_user, '') = $2 AND ended_at IS NOT NULL"
             }
@@ -43,11 +48,11 @@ impl Store {
     }
 
     /// Returns the spec of a row that [`Store::spec_ids`] has listed, unless the row is gone.
-    pub async fn spec(&self, table: Specs, id: &str) -> Result<Option<Value>> {
+    pub async fn spec(&self, table: SpecTable, id: &str) -> Result<Option<Value>> {
         let sql = match table {
-            Specs::Approvals => "SELECT spec FROM approvals WHERE id = $1",
-            Specs::Triggers => "SELECT spec FROM triggers WHERE id = $1",
-            Specs::EndedCalls => "SELECT spec FROM calls WHERE id = $1",
+            SpecTable::Approvals => "SELECT spec FROM approvals WHERE id = $1",
+            SpecTable::Triggers => "SELECT spec FROM triggers WHERE id = $1",
+            SpecTable::EndedCalls => "SELECT spec FROM calls WHERE id = $1",
         };
         let row = sqlx::query(sql)
             .bind(id)
@@ -56,11 +61,11 @@ impl Store {
         row.map(|row| json(&row, "spec")).transpose()
     }
 
-    pub async fn set_spec(&self, table: Specs, id: &str, spec: &Value) -> Result<()> {
+    pub async fn set_spec(&self, table: SpecTable, id: &str, spec: &Value) -> Result<()> {
         let sql = match table {
-            Specs::Approvals => "UPDATE approvals SET spec = $2 WHERE id = $1",
-            Specs::Triggers => "UPDATE triggers SET spec = $2 WHERE id = $1",
-            Specs::EndedCalls => "UPDATE calls SET spec = $2 WHERE id = $1",
+            SpecTable::Approvals => "UPDATE approvals SET spec = $2 WHERE id = $1",
+            SpecTable::Triggers => "UPDATE triggers SET spec = $2 WHERE id = $1",
+            SpecTable::EndedCalls => "UPDATE calls SET spec = $2 WHERE id = $1",
         };
         sqlx::query(sql)
             .bind(id)

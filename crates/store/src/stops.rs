@@ -6,7 +6,7 @@ use crate::{Result, Store};
 
 /// How a chat's current turn, or else its latest one, was stopped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Stopped {
+pub enum TurnStop {
     No,
     /// The owner stopped this chat.
     Directly,
@@ -16,7 +16,7 @@ pub enum Stopped {
 
 impl Store {
     /// Returns how the chat's current turn, or else its latest one, was stopped.
-    pub async fn stopped(&self, chat: &ChatId) -> Result<Stopped> {
+    pub async fn stopped(&self, chat: &ChatId) -> Result<TurnStop> {
         let sql = "SELECT cancelled, halted FROM messages WHERE chat = $1 AND seq = COALESCE(
             (SELECT MIN(seq) FROM messages WHERE chat = $1 AND done = 0),
             (SELECT MAX(seq) FROM messages WHERE chat = $1))";
@@ -25,15 +25,15 @@ impl Store {
             .fetch_optional(&self.readers)
             .await?;
         let Some((cancelled, halted)) = row else {
-            return Ok(Stopped::No);
+            return Ok(TurnStop::No);
         };
 
         if halted {
-            Ok(Stopped::FromAbove)
+            Ok(TurnStop::FromAbove)
         } else if cancelled {
-            Ok(Stopped::Directly)
+            Ok(TurnStop::Directly)
         } else {
-            Ok(Stopped::No)
+            Ok(TurnStop::No)
         }
     }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use dormouse_arch::Arch;
-use dormouse_image::{Built, Cache, Progress, SUITE, squash, tool};
+use dormouse_image::{BuiltFile, Cache, Progress, SUITE, squash, tool};
 use dormouse_sandbox::Image;
 
 use crate::bootstrap;
@@ -143,7 +143,12 @@ struct ProgressEstimator<'a> {
 
 impl Recipe {
     /// Builds the template's disk, or takes it from the cache unless `fresh` is set.
-    pub fn build(&self, cache: &Cache, fresh: bool, progress: Progress) -> anyhow::Result<Built> {
+    pub fn build(
+        &self,
+        cache: &Cache,
+        fresh: bool,
+        progress: Progress,
+    ) -> anyhow::Result<BuiltFile> {
         progress(0.0, "preparing");
         let mut is_cached = true;
         let built = cache.get(self.name, &self.cache_key(), fresh, |scratch, disk| {

@@ -10,7 +10,7 @@ use dormouse_base::UserId;
 use dormouse_sandbox::Rule;
 
 use crate::Tools;
-use crate::connections::Addition;
+use crate::connections::ConnectionRequest;
 use crate::error::Error;
 
 impl Tools {
@@ -25,14 +25,14 @@ impl Tools {
         new: NewConnection,
         allow: Vec<Rule>,
     ) -> Result<(api::Connection, Option<String>), Error> {
-        let addition = Addition {
+        let request = ConnectionRequest {
             new,
             allow,
             replaces_builtin: self.catalog.builtin(name).is_some(),
         };
         let added = self
             .connections
-            .add(&self.grants, owner, name, addition)
+            .add(&self.grants, owner, name, request)
             .await;
         self.calls.withdraw_orphaned_questions(owner).await;
         added

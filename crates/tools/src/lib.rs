@@ -50,7 +50,7 @@ use crate::catalog::Catalog;
 use crate::grants::Grants;
 
 pub use calls::{Call, Status};
-pub use command::{Format, Printed, Request, Shown};
+pub use command::{CommandOutput, CommandResponse, Format, Request};
 pub use connections::{Connections, offers};
 pub use error::Error;
 pub use markdown::of_html as markdown_of;

@@ -1,6 +1,7 @@
 //! Decides whether a caller may use a tool, and whether the owner must be asked first. Pure.
 //!
-//! Help and the host's own check of a call both come from [`ToolWithPermission::new`], so they cannot disagree.
+//! Help and the host's own check of a call both come from [`ToolWithPermission::new`], so they
+//! cannot disagree.
 
 use dormouse_api::tools::{ToolRules, Verdict};
 

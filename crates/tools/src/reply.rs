@@ -4,14 +4,14 @@ use crate::tool::{Output, Role, ToolCaller};
 
 /// Who will see what a connection returns.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reader {
+pub enum Audience {
     /// The owner, or the vault on their behalf.
     Owner,
     /// Anyone else. Mail that holds a sign-in secret is withheld from them.
     Agent,
 }
 
-impl Reader {
+impl Audience {
     pub fn of(caller: &ToolCaller) -> Self {
         if caller.role == Role::Owner && caller.end_user.is_none() {
             Self::Owner

@@ -17,7 +17,7 @@ use crate::folder::{Folder, NATIVE, OUT, PID_FILE};
 use crate::process::Process;
 use crate::record::Record;
 use crate::seccomp::Substitution;
-use crate::spawn::{Inherited, Spawn};
+use crate::spawn::{InheritedFd, Spawn};
 use crate::spec::MachineSpec;
 use crate::{Error, console};
 
@@ -26,7 +26,7 @@ use crate::{Error, console};
 const MAX_FILES: u64 = 2048;
 
 /// A VMM's process, or a container's init, that is running.
-pub struct Launched {
+pub struct LaunchedProcess {
     pub process: Arc<Process>,
     pub folder: Arc<Folder>,
     pub record: Record,
@@ -69,12 +69,12 @@ pub fn allowed_paths(spec: &MachineSpec) -> AllowedPaths {
 #[expect(unsafe_code)]
 pub fn launch(
     command: &Command,
-    mut inherited: Vec<Inherited>,
+    mut inherited: Vec<InheritedFd>,
     spec: &MachineSpec,
     folder: Arc<Folder>,
     mut record: Record,
     allowed: Option<AllowedPaths>,
-) -> Result<Launched, Error> {
+) -> Result<LaunchedProcess, Error> {
     if let Some(cgroups) = &spec.cgroups {
         let inode = fs::metadata(&spec.folder)?.ino();
         record.cgroup = Some(cgroups.make(inode, Limits::of(spec.cpus, spec.ram_mib))?);
@@ -113,7 +113,7 @@ pub fn launch(
             }
         });
     }
-    Ok(Launched {
+    Ok(LaunchedProcess {
         process: Arc::new(Process::open(pid)?),
         folder,
         record,
@@ -156,7 +156,7 @@ fn prepare_child(
 
 /// The VMM that runs in the folder at `path`, if there is one. What one that has ended has left is
 /// removed.
-pub fn find(path: &Path, record: Record) -> io::Result<Option<Launched>> {
+pub fn find(path: &Path, record: Record) -> io::Result<Option<LaunchedProcess>> {
     let Ok(text) = std::fs::read_to_string(path.join(PID_FILE)) else {
         return Ok(None);
     };
@@ -166,7 +166,7 @@ pub fn find(path: &Path, record: Record) -> io::Result<Option<Launched>> {
     if let Ok(pid) = text.trim().parse()
         && let Some(process) = Process::find(pid, &[path, &working_folder])
     {
-        return Ok(Some(Launched {
+        return Ok(Some(LaunchedProcess {
             process: Arc::new(process),
             folder: Arc::new(folder),
             record,

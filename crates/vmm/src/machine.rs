@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use crate::cgroup::Limits;
 use crate::console::{self, Output};
 use crate::folder::Folder;
-use crate::launch::Launched;
+use crate::launch::LaunchedProcess;
 use crate::process::Usage;
 use crate::ram::{BASE, Image, STREAM, Unsealed};
 use crate::spec::{Port, SaveRam};
@@ -37,7 +37,7 @@ pub enum AfterSave {
 /// The part of controlling a machine that differs from one driver to the next.
 #[async_trait]
 pub trait Control: Send + Sync {
-    async fn connect(&self, vmm: &Launched, port: Port) -> io::Result<Box<dyn Pipe>>;
+    async fn connect(&self, vmm: &LaunchedProcess, port: Port) -> io::Result<Box<dyn Pipe>>;
 
     async fn pause(&self) -> io::Result<()>;
 
@@ -45,11 +45,16 @@ pub trait Control: Send + Sync {
     async fn resume(&self) -> io::Result<()>;
 
     /// Pauses the machine, and writes an image's files into the empty folder `into`.
-    async fn save(&self, vmm: &Launched, into: &Path, afterwards: AfterSave) -> io::Result<()>;
+    async fn save(
+        &self,
+        vmm: &LaunchedProcess,
+        into: &Path,
+        afterwards: AfterSave,
+    ) -> io::Result<()>;
 
     /// Keeps the disk whole and still until the machine is resumed, unless the guest's own freeze
     /// has done that.
-    async fn hold_disk(&self, _vmm: &Launched) -> io::Result<()> {
+    async fn hold_disk(&self, _vmm: &LaunchedProcess) -> io::Result<()> {
         Ok(())
     }
 
@@ -59,7 +64,7 @@ pub trait Control: Send + Sync {
     }
 
     /// The bytes that the machine has written to the host's disks.
-    fn written(&self, vmm: &Launched) -> u64 {
+    fn written(&self, vmm: &LaunchedProcess) -> u64 {
         vmm.process.bytes_written().unwrap_or_default()
     }
 
@@ -78,7 +83,7 @@ pub trait Control: Send + Sync {
 
 /// A handle on a running machine. Dropping it leaves the machine running.
 pub struct Machine {
-    pub(crate) vmm: Launched,
+    pub(crate) vmm: LaunchedProcess,
     control: Box<dyn Control>,
     stalled: watch::Receiver<bool>,
     /// A channel that closes once all of the machine's outputs have been recorded to their ends.
@@ -88,7 +93,7 @@ pub struct Machine {
 impl Machine {
     /// Starts recording `outputs` into the machine's folder.
     pub(crate) fn new(
-        vmm: Launched,
+        vmm: LaunchedProcess,
         control: Box<dyn Control>,
         outputs: Vec<Output>,
         stalled: watch::Receiver<bool>,

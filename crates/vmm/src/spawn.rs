@@ -19,14 +19,14 @@ const FIRST_SPARE_FD: RawFd = 16;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 /// A descriptor, and the number under which the child has it.
-pub type Inherited = (OwnedFd, RawFd);
+pub type InheritedFd = (OwnedFd, RawFd);
 
 /// All that the child uses. It is made beforehand, since the child may not allocate.
 pub struct Spawn {
     argv: Vec<CString>,
     env: Vec<CString>,
     folder: OwnedFd,
-    inherited: Vec<Inherited>,
+    inherited: Vec<InheritedFd>,
     cgroup: Option<Cgroup>,
 }
 
@@ -68,7 +68,7 @@ impl Spawn {
     pub fn new(
         command: &Command,
         folder: &Path,
-        inherited: Vec<Inherited>,
+        inherited: Vec<InheritedFd>,
         cgroup: Option<&Path>,
     ) -> io::Result<Self> {
         let mut argv = vec![CString::new(command.get_program().as_bytes())?];
@@ -226,7 +226,7 @@ mod tests {
     use super::*;
 
     #[expect(unsafe_code)]
-    fn start(command: &Command, folder: &Path, inherited: Vec<Inherited>) -> io::Result<u32> {
+    fn start(command: &Command, folder: &Path, inherited: Vec<InheritedFd>) -> io::Result<u32> {
         // SAFETY: the closure does nothing.
         unsafe { Spawn::new(command, folder, inherited, None)?.start(|| Ok(())) }
     }

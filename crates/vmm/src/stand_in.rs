@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use crate::Pipe;
 use crate::folder::Folder;
-use crate::launch::Launched;
+use crate::launch::LaunchedProcess;
 use crate::machine::{AfterSave, Control, Machine};
 use crate::process::{Process, Usage};
 use crate::record::Record;
@@ -24,7 +24,7 @@ pub fn stand_in_machine(
     pid: u32,
     connect: impl Fn(Port) -> Box<dyn Pipe> + Send + Sync + 'static,
 ) -> io::Result<Machine> {
-    let vmm = Launched {
+    let vmm = LaunchedProcess {
         process: Arc::new(Process::open(pid)?),
         folder: Arc::new(Folder::open(folder)?),
         record: Record::default(),
@@ -47,7 +47,7 @@ struct StandIn {
 
 #[async_trait]
 impl Control for StandIn {
-    async fn connect(&self, _vmm: &Launched, port: Port) -> io::Result<Box<dyn Pipe>> {
+    async fn connect(&self, _vmm: &LaunchedProcess, port: Port) -> io::Result<Box<dyn Pipe>> {
         Ok((self.connect)(port))
     }
 
@@ -59,7 +59,12 @@ impl Control for StandIn {
         Ok(())
     }
 
-    async fn save(&self, _vmm: &Launched, _into: &Path, _afterwards: AfterSave) -> io::Result<()> {
+    async fn save(
+        &self,
+        _vmm: &LaunchedProcess,
+        _into: &Path,
+        _afterwards: AfterSave,
+    ) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 

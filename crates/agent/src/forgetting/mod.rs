@@ -18,7 +18,7 @@ use dormouse_browser::Browsers;
 use dormouse_memory::{Forget, Memory, Pass, Survey};
 
 use self::clones::Clones;
-use self::records::Records;
+use self::records::RecordsPass;
 use crate::context::Context;
 use crate::error::Result;
 use crate::memory::has_memory;
@@ -39,7 +39,7 @@ pub async fn preview(
     request: Forget,
 ) -> Result<Survey> {
     let eraser = memory.eraser(request.clone()).await?;
-    let records = Records {
+    let records = RecordsPass {
         context,
         browsers,
         memory,
@@ -76,7 +76,7 @@ pub async fn forget(
 
     // The eraser depends on the memory's notes, which the clones may just have added to.
     let eraser = memory.eraser(request.clone()).await?;
-    let records = Records {
+    let records = RecordsPass {
         context: &context,
         browsers: &browsers,
         memory: &memory,

@@ -45,7 +45,7 @@ pub const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(1200);
 
 /// Why a clone is synced.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Occasion {
+pub enum SyncReason {
     /// The clone is about to be used.
     Arriving,
     AfterTurn,
@@ -53,7 +53,7 @@ pub enum Occasion {
     Stopping,
 }
 
-impl Occasion {
+impl SyncReason {
     fn commit_message(self) -> &'static str {
         match self {
             Self::Arriving => "Save what was left uncommitted",
@@ -73,7 +73,7 @@ impl Occasion {
 
 /// The state of a clone after a sync.
 #[derive(Clone)]
-pub struct Synced {
+pub struct CloneState {
     commit: String,
     /// The paths at which the clone's changes met someone else's. Not every such file has conflict
     /// markers in it.
@@ -82,7 +82,7 @@ pub struct Synced {
     has_set_aside: bool,
 }
 
-impl Synced {
+impl CloneState {
     /// Reads what a successful run of [`SYNC`] has printed.
     fn parse(output: &str) -> Self {
         Self {
@@ -102,7 +102,10 @@ fn conflict_path(line: &str) -> Option<String> {
 
 impl AgentMemory {
     /// The result of the last sync of a sandbox's clone, if this server knows it.
-    pub(super) fn last_sync(&self, sandbox: &SandboxId) -> Option<Result<Synced, MemorySyncError>> {
+    pub(super) fn last_sync(
+        &self,
+        sandbox: &SandboxId,
+    ) -> Option<Result<CloneState, MemorySyncError>> {
         self.clones.lock().get(sandbox).cloned()
     }
 
@@ -111,7 +114,7 @@ impl AgentMemory {
         if self.is_up_to_date(lease) {
             return Ok(());
         }
-        self.sync(lease, Occasion::Arriving).await
+        self.sync(lease, SyncReason::Arriving).await
     }
 
     fn is_up_to_date(&self, lease: &Lease) -> bool {
@@ -125,7 +128,7 @@ impl AgentMemory {
     }
 
     pub(crate) async fn save_after_turn(&self, lease: &Lease) -> Result<(), MemorySyncError> {
-        self.sync(lease, Occasion::AfterTurn).await
+        self.sync(lease, SyncReason::AfterTurn).await
     }
 
     /// Saves the clone. Returns false if it also has work on other branches or in stashes.
@@ -133,16 +136,16 @@ impl AgentMemory {
         &self,
         lease: &Lease,
     ) -> Result<bool, MemorySyncError> {
-        let synced = self.sync_and_record(lease, Occasion::Stopping).await?;
+        let synced = self.sync_and_record(lease, SyncReason::Stopping).await?;
         Ok(synced.is_none_or(|synced| !synced.has_set_aside))
     }
 
     pub(super) async fn sync(
         &self,
         lease: &Lease,
-        occasion: Occasion,
+        reason: SyncReason,
     ) -> Result<(), MemorySyncError> {
-        self.sync_and_record(lease, occasion).await?;
+        self.sync_and_record(lease, reason).await?;
         Ok(())
     }
 
@@ -150,19 +153,19 @@ impl AgentMemory {
     async fn sync_and_record(
         &self,
         lease: &Lease,
-        occasion: Occasion,
-    ) -> Result<Option<Synced>, MemorySyncError> {
+        reason: SyncReason,
+    ) -> Result<Option<CloneState>, MemorySyncError> {
         let Some(memory) = self.memory_of(lease) else {
             return Ok(None);
         };
         let sandbox = &lease.sandbox.id;
         let _lock = self.lock(sandbox).await;
-        let mut result = run_sync(lease, &memory, occasion).await;
+        let mut result = run_sync(lease, &memory, reason).await;
         // The text of a failure is git's, and may quote the names of notes, so it is not logged.
         tracing::debug!(%sandbox, succeeded = result.is_ok(), "memory's clone synced");
 
         // The agent is told of conflicts before its next message, and that turn's end clears them.
-        if occasion != Occasion::AfterTurn
+        if reason != SyncReason::AfterTurn
             && let Ok(synced) = &mut result
             && let Some(Ok(earlier)) = self.last_sync(sandbox)
         {
@@ -173,7 +176,7 @@ impl AgentMemory {
         result.map(Some)
     }
 
-    fn record_sync(&self, sandbox: &SandboxId, result: Result<Synced, MemorySyncError>) {
+    fn record_sync(&self, sandbox: &SandboxId, result: Result<CloneState, MemorySyncError>) {
         let mut clones = self.clones.lock();
         if clones.len() >= MAX_KNOWN_CLONES {
             clones.clear();
@@ -186,15 +189,15 @@ impl AgentMemory {
 async fn run_sync(
     lease: &Lease,
     memory: &Memory,
-    occasion: Occasion,
-) -> Result<Synced, MemorySyncError> {
-    let timeout = occasion.timeout();
-    let mode = match occasion {
-        Occasion::Stopping => "stopping",
-        Occasion::Arriving | Occasion::AfterTurn => "",
+    reason: SyncReason,
+) -> Result<CloneState, MemorySyncError> {
+    let timeout = reason.timeout();
+    let mode = match reason {
+        SyncReason::Stopping => "stopping",
+        SyncReason::Arriving | SyncReason::AfterTurn => "",
     };
     let author = commit_author(&lease.sandbox);
-    let arguments = [memory.id.as_str(), author, occasion.commit_message(), mode];
+    let arguments = [memory.id.as_str(), author, reason.commit_message(), mode];
 
     let mut finished = SYNC.run(lease, &arguments, timeout).await?;
     if finished.status == NOT_PREPARED {
@@ -205,7 +208,7 @@ async fn run_sync(
         finished = SYNC.run(lease, &arguments, timeout).await?;
     }
     finished.check_git()?;
-    Ok(Synced::parse(&finished.output))
+    Ok(CloneState::parse(&finished.output))
 }
 
 /// The name in a sandbox's commits: its agent's name, or else its own name, or else its id.
@@ -230,7 +233,7 @@ pub async fn empty(lease: &Lease) -> Result<(), MemorySyncError> {
 }
 
 async fn run_emptying_step(lease: &Lease, step: &str) -> Result<(), MemorySyncError> {
-    let timeout = Occasion::Stopping.timeout();
+    let timeout = SyncReason::Stopping.timeout();
     let Finished { status, output } = EMPTY.run(lease, &[step], timeout).await?;
     if status != Status::Code(0) {
         return Err(MemorySyncError::Emptying { status, output });

@@ -27,7 +27,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 pub use self::clones::ARRIVAL_TIMEOUT;
-use self::clones::{Occasion, Synced};
+use self::clones::{CloneState, SyncReason};
 pub use self::environment::plain_endpoint;
 pub(crate) use self::error::MemorySyncError;
 pub use self::summaries::ModelSummariser;
@@ -52,7 +52,7 @@ pub struct AgentMemory {
     store: Store,
     secrets: Secrets,
     /// For each sandbox: what its clone had at the last sync, or why that failed.
-    clones: Mutex<HashMap<SandboxId, Result<Synced, MemorySyncError>>>,
+    clones: Mutex<HashMap<SandboxId, Result<CloneState, MemorySyncError>>>,
     locks: KeyedLock,
     notices: Mutex<Vec<Notice>>,
     has_notices: Notify,
@@ -215,7 +215,7 @@ impl MemorySync for AgentMemory {
         if is_saved {
             self.refresh(lease).await?;
         } else {
-            self.sync(lease, Occasion::Arriving).await?;
+            self.sync(lease, SyncReason::Arriving).await?;
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use futures_util::stream;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::AgentMemory;
-use super::clones::{self, Occasion};
+use super::clones::{self, SyncReason};
 use super::error::MemorySyncError;
 use crate::error::Result;
 
@@ -48,7 +48,7 @@ impl AgentMemory {
         self.keep(lease, &lease.sandbox.id, &reason).await?;
         clones::empty(lease).await?;
         // If this fails, the next wake or turn tries again and reports why.
-        let _ = self.sync(lease, Occasion::Arriving).await;
+        let _ = self.sync(lease, SyncReason::Arriving).await;
         Ok(())
     }
 

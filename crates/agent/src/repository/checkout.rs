@@ -11,7 +11,7 @@ use crate::context::Context;
 use crate::error::Error;
 
 /// The repository that a new chat is asked to work on.
-pub struct Wanted {
+pub struct RepositoryRequest {
     /// The name of one of the owner's connected forges.
     pub forge: String,
     /// The repository's name at that forge.
@@ -27,7 +27,7 @@ pub struct Wanted {
 pub(crate) async fn plan_checkout(
     context: &Context,
     chat: &mut Chat,
-    wanted: Wanted,
+    wanted: RepositoryRequest,
 ) -> Result<Trigger<Watch>, Error> {
     let forge = context.forges.client(&chat.owner, &wanted.forge).await?;
     let repository = forge.repository(&wanted.name).await?;

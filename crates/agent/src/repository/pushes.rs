@@ -10,7 +10,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use dormouse_base::{ApprovalId, ChatId, SandboxId, canonical_json, clip};
 use dormouse_chat::{
-    Approval, Approvals, ChatSpec, Choice, Conversations, Event, Outcome, Question, Topic,
+    Approval, ApprovalTopic, Approvals, ChatSpec, Choice, Conversations, Event, Outcome, Question,
 };
 use dormouse_gateway::{Baseline, CiFile, Fence, PushGuard, PushRefusal};
 use dormouse_sandbox::Sandbox;
@@ -35,7 +35,7 @@ const NOT_SHOWN: &str =
     "@@ This change is NOT SHOWN: it is too long, is not text, or could not be read. @@\n";
 
 /// The guard of one sandbox's pushes.
-pub struct Pushes<'a> {
+pub struct SandboxPushGuard<'a> {
     pub store: &'a Store,
     pub conversations: &'a Conversations,
     pub sandbox: &'a Sandbox,
@@ -57,7 +57,7 @@ fn refusal(error: Error) -> PushRefusal {
 }
 
 #[async_trait]
-impl PushGuard for Pushes<'_> {
+impl PushGuard for SandboxPushGuard<'_> {
     async fn baseline(&self) -> Result<Baseline, PushRefusal> {
         self.read_baseline().await.map_err(refusal)
     }
@@ -97,7 +97,7 @@ impl PushGuard for Pushes<'_> {
     }
 }
 
-impl Pushes<'_> {
+impl SandboxPushGuard<'_> {
     async fn read_baseline(&self) -> Result<Baseline, Error> {
         for id in self.store.chats_of_sandbox(&self.sandbox.id).await? {
             if let Some(chat) = self.store.chat::<ChatSpec>(&id).await?
@@ -134,7 +134,11 @@ impl Pushes<'_> {
                 }
             }
 
-            let open = self.conversations.approvals.open(chat, Topic::Push).await?;
+            let open = self
+                .conversations
+                .approvals
+                .open(chat, ApprovalTopic::Push)
+                .await?;
             if open.len() >= MAX_OPEN_QUESTIONS {
                 return Ok(Review::TooManyOpen);
             }
@@ -155,7 +159,7 @@ impl Pushes<'_> {
     ) -> Result<Option<Approval>, Error> {
         let approvals = &self.conversations.approvals;
         for chat in chats {
-            if let Some(approval) = approvals.find(chat, Topic::Push, id).await? {
+            if let Some(approval) = approvals.find(chat, ApprovalTopic::Push, id).await? {
                 return Ok(Some(approval));
             }
         }
@@ -176,7 +180,7 @@ impl Pushes<'_> {
         tx.append_event(chat, &notice).await?;
 
         let owner = &self.sandbox.owner;
-        Approvals::request(&mut tx, owner, chat, Topic::Push, id, question).await?;
+        Approvals::request(&mut tx, owner, chat, ApprovalTopic::Push, id, question).await?;
         Ok(self.conversations.log.commit_and_notify(tx, chat).await?)
     }
 }

@@ -15,7 +15,7 @@ const MAX_ID: usize = 256;
 /// How far the model's current message has got. It is in the turn's cursor, so it is stored.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Blocks {
+pub struct MessageProgress {
     /// Whether the harness has reported a whole block in this turn. Other harnesses never do, so
     /// with them a new id does not mean that the last message was given up.
     is_reporting: bool,
@@ -58,7 +58,7 @@ pub struct ReportAction {
     pub events: Vec<Event>,
 }
 
-impl Blocks {
+impl MessageProgress {
     /// Takes a chunk of text or thought. `message_id` is `None` for a subagent's chunk.
     pub fn on_chunk(&mut self, message_id: Option<&str>) -> ChunkAction {
         let Some(id) = message_id.filter(|id| is_from_model(id)) else {
@@ -135,7 +135,7 @@ mod tests {
 
     #[test]
     fn an_answer_without_streaming_replaces_the_one_that_broke_off() {
-        let mut blocks = Blocks::default();
+        let mut blocks = MessageProgress::default();
         assert_eq!(blocks.on_chunk(Some("msg_1")), Append);
 
         let first = blocks.on_report(Some("msg_2"), text("Whole."));
@@ -153,7 +153,7 @@ mod tests {
 
     #[test]
     fn a_replacement_that_begins_with_a_hidden_thought_keeps_its_chunks() {
-        let mut blocks = Blocks::default();
+        let mut blocks = MessageProgress::default();
         blocks.on_chunk(Some("msg_1"));
 
         let action = blocks.on_report(Some("msg_2"), hidden_thought());
@@ -164,7 +164,7 @@ mod tests {
 
     #[test]
     fn text_that_broke_off_after_a_whole_block_gives_way_to_the_next_message() {
-        let mut blocks = Blocks::default();
+        let mut blocks = MessageProgress::default();
         blocks.on_report(Some("msg_1"), hidden_thought());
         assert_eq!(blocks.on_chunk(Some("msg_1")), Append);
         assert_eq!(blocks.on_chunk(Some("msg_2")), ReplaceDraft);
@@ -173,7 +173,7 @@ mod tests {
 
     #[test]
     fn whole_messages_stay_whether_or_not_they_were_streamed() {
-        let mut blocks = Blocks::default();
+        let mut blocks = MessageProgress::default();
         blocks.on_chunk(Some("msg_1"));
         let action = blocks.on_report(Some("msg_1"), text("Streamed."));
         assert_eq!(action, ReportAction::default());
@@ -188,7 +188,7 @@ mod tests {
 
     #[test]
     fn only_the_models_messages_replace_or_are_replaced() {
-        let mut blocks = Blocks::default();
+        let mut blocks = MessageProgress::default();
         blocks.on_chunk(Some("msg_1"));
         let action = blocks.on_report(Some("a-uuid"), text("API Error"));
         assert_eq!(action, ReportAction::default());
@@ -200,7 +200,7 @@ mod tests {
 
     #[test]
     fn a_draft_with_a_subagents_text_is_not_replaced() {
-        let mut blocks = Blocks::default();
+        let mut blocks = MessageProgress::default();
         blocks.on_report(Some("msg_1"), hidden_thought());
         blocks.on_chunk(Some("msg_1"));
         blocks.on_chunk(None);
@@ -209,7 +209,7 @@ mod tests {
 
     #[test]
     fn a_harness_that_reports_no_blocks_keeps_every_message() {
-        let mut blocks = Blocks::default();
+        let mut blocks = MessageProgress::default();
         blocks.on_chunk(Some("msg_1"));
         assert_eq!(blocks.on_chunk(Some("msg_2")), Append);
     }

@@ -1,7 +1,7 @@
 //! Stores a turn's events, approvals, steps and cursor in one transaction.
 
 use dormouse_base::ApprovalId;
-use dormouse_chat::{Approvals, Ending, Event, Latest, LatestKind, Log, Outcome, Topic};
+use dormouse_chat::{ApprovalTopic, Approvals, Ending, Event, Latest, LatestKind, Log, Outcome};
 use dormouse_sandbox::SMALL_WRITE;
 use dormouse_store::Transaction;
 
@@ -32,7 +32,14 @@ impl Turn<'_> {
 
         let mut tx = self.context.store.begin().await?;
         self.write_events(&mut tx).await?;
-        Approvals::resolve(&mut tx, &self.chat.id, Topic::Turn, None, &Outcome::Expired).await?;
+        Approvals::resolve(
+            &mut tx,
+            &self.chat.id,
+            ApprovalTopic::Turn,
+            None,
+            &Outcome::Expired,
+        )
+        .await?;
         self.write_steps(&mut tx).await?;
         let event = Event::TurnEnded {
             turn: self.seq,
@@ -48,7 +55,7 @@ impl Turn<'_> {
         let mut tx = self.context.store.begin().await?;
         let question = self.write_events(&mut tx).await?;
         if let Some(outcome) = close_approvals {
-            Approvals::resolve(&mut tx, &self.chat.id, Topic::Turn, None, &outcome).await?;
+            Approvals::resolve(&mut tx, &self.chat.id, ApprovalTopic::Turn, None, &outcome).await?;
         }
         self.write_steps(&mut tx).await?;
 
@@ -72,7 +79,7 @@ impl Turn<'_> {
                         tx,
                         &chat.owner,
                         &chat.id,
-                        Topic::Turn,
+                        ApprovalTopic::Turn,
                         &id,
                         question,
                     )
@@ -81,7 +88,8 @@ impl Turn<'_> {
                 }
                 Event::ApprovalResolved { approval, outcome } => {
                     let id = ApprovalId::from(approval);
-                    Approvals::resolve(tx, &chat.id, Topic::Turn, Some(&id), &outcome).await?;
+                    Approvals::resolve(tx, &chat.id, ApprovalTopic::Turn, Some(&id), &outcome)
+                        .await?;
                     questions.retain(|(asked, _)| *asked != id);
                 }
                 event => {

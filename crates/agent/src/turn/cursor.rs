@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::draft::Draft;
-use crate::turn::blocks::Blocks;
+use crate::turn::blocks::MessageProgress;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -42,7 +42,7 @@ pub struct Cursor {
     /// The harness's id for the last message that it declared complete, which no retry repeats.
     pub finished_message: Option<String>,
     /// Whether Claude Code is in the middle of a block of its answer.
-    pub blocks: Blocks,
+    pub blocks: MessageProgress,
     /// What the harness has said about a failure of this turn, which it may yet end normally.
     pub failure: Option<String>,
     /// How many bytes of events and steps this turn has stored.
@@ -57,7 +57,7 @@ impl Cursor {
         self.delivered = false;
         self.failure = None;
         self.finished_message = None;
-        self.blocks = Blocks::default();
+        self.blocks = MessageProgress::default();
         self.progress.end_turn();
     }
 }

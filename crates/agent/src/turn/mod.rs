@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dormouse_base::{ChatId, now};
-use dormouse_chat::{Chat, Event, File, Topic};
+use dormouse_chat::{ApprovalTopic, Chat, Event, File};
 use dormouse_sandbox::{Lease, Sandbox};
 
 pub use self::cursor::{Cursor, LoopProgress, Preparation, ProcessCursor, Stage};
@@ -121,7 +121,7 @@ impl<'a> Turn<'a> {
         let open = self
             .context
             .approvals
-            .open(&self.chat.id, Topic::Turn)
+            .open(&self.chat.id, ApprovalTopic::Turn)
             .await?;
         Ok(open.len() >= asked && !self.is_cancelled().await?)
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use dormouse_agent::cancel::cancel;
 use dormouse_agent::{Error, approvals};
 use dormouse_base::ApprovalId;
-use dormouse_chat::{Chat, Choice, Event, Outcome, Question, Topic};
+use dormouse_chat::{ApprovalTopic, Chat, Choice, Event, Outcome, Question};
 use tokio::task::JoinHandle;
 
 use crate::world::World;
@@ -53,7 +53,10 @@ impl<'a> Call<'a> {
 
     async fn is_open(&self) -> bool {
         let approvals = &self.world.context.approvals;
-        let open = approvals.open(&self.chat.id, Topic::Call).await.unwrap();
+        let open = approvals
+            .open(&self.chat.id, ApprovalTopic::Call)
+            .await
+            .unwrap();
         open.iter().any(|approval| approval.id == self.approval)
     }
 

@@ -17,7 +17,7 @@ use dormouse_forge::Forges;
 use dormouse_gateway::{Authority, Gateway, Io, Network, Permit};
 use dormouse_image::{Cache, Disks};
 use dormouse_memory::{Allowance, Memories, Reservation, Storage};
-use dormouse_sandbox::{Hooks, Limits, Meter, Platform, Sandboxes, Sizes, State, Stored};
+use dormouse_sandbox::{Hooks, Limits, Meter, Platform, Sandboxes, Sizes, State, StoredUsage};
 use dormouse_secrets::Secrets;
 use dormouse_store::{Store, Table};
 use dormouse_templates::{Library, TemplateSpec};
@@ -273,8 +273,8 @@ struct Unlimited;
 
 #[async_trait]
 impl Meter for Unlimited {
-    async fn measure(&self, _owner: &UserId) -> Result<Stored, dormouse_sandbox::Error> {
-        Ok(Stored::default())
+    async fn measure(&self, _owner: &UserId) -> Result<StoredUsage, dormouse_sandbox::Error> {
+        Ok(StoredUsage::default())
     }
 }
 

@@ -7,7 +7,8 @@ use serde_json::json;
 
 use crate::attempt::Attempt;
 use crate::page::{
-    Click, Document, DomSnapshot, Element, Frame, Intent, Key, Point, ScrollDistance, Tab, Typing,
+    Click, Document, DomSnapshot, Element, Frame, Key, Point, PointerIntent, ScrollDistance, Tab,
+    Typing,
 };
 use crate::{Error, Result};
 
@@ -56,10 +57,15 @@ impl Attempt<'_> {
         self.element(&frames, reference, Access::Act).await
     }
 
-    async fn locate(&self, frames: &[Frame], reference: &str, intent: Intent) -> Result<Point> {
+    async fn locate(
+        &self,
+        frames: &[Frame],
+        reference: &str,
+        intent: PointerIntent,
+    ) -> Result<Point> {
         let access = match intent {
-            Intent::Hover => Access::Read,
-            Intent::Press => Access::Act,
+            PointerIntent::Hover => Access::Read,
+            PointerIntent::Press => Access::Act,
         };
         let element = self.element(frames, reference, access).await?;
         element.locate(frames, intent).await
@@ -68,14 +74,18 @@ impl Attempt<'_> {
     pub(super) async fn click(&mut self, reference: &str, click: Click) -> Result<()> {
         let tab = self.tab.clone();
         let frames = tab.frames().await?;
-        let point = self.locate(&frames, reference, Intent::Press).await?;
+        let point = self
+            .locate(&frames, reference, PointerIntent::Press)
+            .await?;
         self.interact(tab.click(point, click)).await
     }
 
     pub(super) async fn hover(&mut self, reference: &str) -> Result<()> {
         let tab = self.tab.clone();
         let frames = tab.frames().await?;
-        let point = self.locate(&frames, reference, Intent::Hover).await?;
+        let point = self
+            .locate(&frames, reference, PointerIntent::Hover)
+            .await?;
         self.interact(tab.hover(point)).await
     }
 
@@ -196,7 +206,10 @@ impl Attempt<'_> {
         let tab = self.tab.clone();
         let frames = tab.frames().await?;
         let point = match reference {
-            Some(reference) => Some(self.locate(&frames, reference, Intent::Hover).await?),
+            Some(reference) => Some(
+                self.locate(&frames, reference, PointerIntent::Hover)
+                    .await?,
+            ),
             None => None,
         };
         self.interact(tab.scroll(point, distance)).await

@@ -28,7 +28,7 @@ pub use self::pipe::BROWSER_SESSION;
 use self::pipe::Pipe;
 pub use self::state::{DownloadStatus, FileInput, MAX_TABS, State, TabState};
 use self::storage::MAX_STORAGE_BYTES;
-use crate::profiles::Content;
+use crate::profiles::ProfileContent;
 use crate::{Error, Result, items, text};
 
 /// Chromium's command line, without the arguments that tie it to a lease.
@@ -80,7 +80,7 @@ impl Chromium {
     /// `gateway_pin` is the hash of the key with which the gateway terminates TLS.
     pub async fn start(
         vm: dormouse_sandbox::Lease,
-        profile: &Content,
+        profile: &ProfileContent,
         gateway_pin: &[u8],
         egress: Option<Arc<SandboxEgress>>,
         is_accelerated: bool,

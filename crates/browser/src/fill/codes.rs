@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use dormouse_base::now;
-use dormouse_store::Named;
+use dormouse_store::NamedRecord;
 use url::Url;
 
 use super::refuse;
@@ -24,7 +24,7 @@ impl Attempt<'_> {
     pub(super) async fn code_values(
         &mut self,
         targets: &[Target<'_>],
-        logins: &[Named<Item>],
+        logins: &[NamedRecord<Item>],
         from: Option<&str>,
     ) -> Result<Vec<Vec<String>>> {
         let origin = &targets[0].origin;
@@ -58,7 +58,7 @@ impl Attempt<'_> {
 async fn generate_or_prompt(
     origin: &str,
     url: &Url,
-    logins: &[&Named<Item>],
+    logins: &[&NamedRecord<Item>],
     from: Option<&str>,
 ) -> Result<String> {
     let mut with_seed = logins.to_vec();
@@ -84,7 +84,7 @@ async fn generate_or_prompt(
 fn choose_source(
     origin: &str,
     url: &Url,
-    logins: &[&Named<Item>],
+    logins: &[&NamedRecord<Item>],
     from: Option<&str>,
 ) -> Result<CodeSource> {
     // Mail is read only for an origin that has a login, since other hosts of the same site may be

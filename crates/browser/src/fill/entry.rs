@@ -2,7 +2,7 @@
 
 use super::targets::Target;
 use crate::attempt::Attempt;
-use crate::page::{Click, Element, Frame, Intent, Key, Tab};
+use crate::page::{Click, Element, Frame, Key, PointerIntent, Tab};
 use crate::{Error, Result};
 
 const SECRET_PURPOSES: [&str; 4] = ["password", "code", "number", "cvc"];
@@ -107,7 +107,7 @@ async fn type_and_submit(
     match submit {
         Submit::Skip => Ok(()),
         Submit::Click(button) => {
-            let point = match button.locate(frames, Intent::Press).await {
+            let point = match button.locate(frames, PointerIntent::Press).await {
                 Err(Error::Missing(_)) => return Ok(()),
                 located => located?,
             };

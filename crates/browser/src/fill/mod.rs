@@ -21,7 +21,7 @@ mod targets;
 use dormouse_api::browser::Access;
 use dormouse_api::vault::ItemKind;
 use dormouse_base::now;
-use dormouse_store::Named;
+use dormouse_store::NamedRecord;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -51,7 +51,7 @@ pub struct Fill {
 
 impl Fill {
     /// The kind of thing to fill, given the items that the request may use.
-    fn kind(&self, items: &[Named<Item>]) -> ItemKind {
+    fn kind(&self, items: &[NamedRecord<Item>]) -> ItemKind {
         if let Some(kind) = self.kind {
             return kind;
         }
@@ -132,7 +132,7 @@ impl Attempt<'_> {
     }
 
     /// The item that the request names, or else the whole vault.
-    async fn usable_items(&self, request: &Fill) -> Result<Vec<Named<Item>>> {
+    async fn usable_items(&self, request: &Fill) -> Result<Vec<NamedRecord<Item>>> {
         let principal = self.client.principal();
         match &request.item {
             Some(name) => Ok(vec![self.vault.find(principal, name).await?]),

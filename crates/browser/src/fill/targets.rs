@@ -1,7 +1,7 @@
 //! Chooses the fields to fill, and the vault's item that goes into them.
 
 use dormouse_api::vault::ItemKind;
-use dormouse_store::Named;
+use dormouse_store::NamedRecord;
 
 use super::fields::{self, Field, Plan, Slot};
 use super::refuse;
@@ -36,7 +36,7 @@ impl Attempt<'_> {
         snapshot: &'a DomSnapshot,
         kind: ItemKind,
         named_fields: &[String],
-        items: &'a [Named<Item>],
+        items: &'a [NamedRecord<Item>],
     ) -> Result<Form<'a>> {
         let fields = fields::find_all(&snapshot.documents);
         let mut plans = if named_fields.is_empty() {
@@ -119,7 +119,7 @@ impl Attempt<'_> {
         &self,
         frames: &[Frame],
         plans: Vec<Plan<'a>>,
-        logins: &'a [Named<Item>],
+        logins: &'a [NamedRecord<Item>],
     ) -> Result<Form<'a>> {
         let mut origins = Vec::new();
         for plan in plans {
@@ -183,7 +183,10 @@ fn parse_pair(kind: ItemKind, pair: &str) -> Result<(&'static str, &str)> {
 }
 
 /// The logins that may be typed into every one of the targets.
-pub fn logins_for<'a>(targets: &[Target<'_>], logins: &'a [Named<Item>]) -> Vec<&'a Named<Item>> {
+pub fn logins_for<'a>(
+    targets: &[Target<'_>],
+    logins: &'a [NamedRecord<Item>],
+) -> Vec<&'a NamedRecord<Item>> {
     logins
         .iter()
         .filter(|login| {
@@ -195,7 +198,7 @@ pub fn logins_for<'a>(targets: &[Target<'_>], logins: &'a [Named<Item>]) -> Vec<
 }
 
 /// Returns the only candidate, if there is one. With several, the agent has to choose.
-pub fn at_most_one(candidates: Vec<&Named<Item>>) -> Result<Option<&Item>> {
+pub fn at_most_one(candidates: Vec<&NamedRecord<Item>>) -> Result<Option<&Item>> {
     if candidates.len() <= 1 {
         return Ok(candidates.into_iter().next().map(|item| &item.spec));
     }

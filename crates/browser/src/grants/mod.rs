@@ -5,7 +5,7 @@ mod decision;
 use dormouse_api::approval::Question;
 use dormouse_api::browser::{Access, SiteGrant};
 use dormouse_base::{EndUserId, UserId, clip};
-use dormouse_store::{Change, Named, Principal, Store};
+use dormouse_store::{Change, NamedRecord, Principal, Store};
 use url::{Position, Url};
 
 pub use self::decision::{Grants, LeaseGrant};
@@ -148,7 +148,7 @@ fn row_name(agent: &str, site: &str) -> String {
     format!("{agent} {site}")
 }
 
-fn parse_row(row: Named<Access>) -> Option<SiteGrant> {
+fn parse_row(row: NamedRecord<Access>) -> Option<SiteGrant> {
     let (agent, site) = row.name.rsplit_once(' ')?;
     Some(SiteGrant {
         agent: agent.into(),

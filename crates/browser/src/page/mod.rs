@@ -22,7 +22,7 @@ pub use self::element::{Element, Typing};
 pub use self::frames::{Frame, NodeHandle};
 pub use self::keys::Key;
 pub use self::outline::Outline;
-pub use self::pointer::{Click, Intent, Point, ScrollDistance};
+pub use self::pointer::{Click, Point, PointerIntent, ScrollDistance};
 pub use self::snapshot::DomSnapshot;
 use crate::chromium::{BROWSER_SESSION, Chromium, MAX_TABS, State, TabState};
 use crate::{Error, Result, site, text};

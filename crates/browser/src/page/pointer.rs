@@ -29,7 +29,7 @@ pub struct ScrollDistance {
 
 /// What the mouse is about to do at an element.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Intent {
+pub enum PointerIntent {
     Hover,
     /// The element must also be enabled, and show no frame at that point.
     Press,
@@ -103,9 +103,9 @@ impl Point {
 
 impl Element {
     /// Scrolls the element into view, waits until it is still, and returns its point in the window.
-    pub async fn locate(&self, frames: &[Frame], intent: Intent) -> Result<Point> {
+    pub async fn locate(&self, frames: &[Frame], intent: PointerIntent) -> Result<Point> {
         let deadline = Instant::now() + self.tab.timeout;
-        let will_press = intent == Intent::Press;
+        let will_press = intent == PointerIntent::Press;
         let owners = self.frame_owners(frames).await?;
 
         let mut previous = Value::Null;
@@ -258,7 +258,7 @@ impl Tab {
         to: &Element,
         redactor: &PageRedactor,
     ) -> Result<()> {
-        let start = from.locate(frames, Intent::Press).await?;
+        let start = from.locate(frames, PointerIntent::Press).await?;
         self.chromium.update(|state| state.drag_data = None);
         self.execute("Input.setInterceptDrags", json!({"enabled": true}))
             .await?;
@@ -267,7 +267,7 @@ impl Tab {
             .await?;
 
         // From here on the button is released whatever fails.
-        let (end, dropped) = match to.locate(frames, Intent::Press).await {
+        let (end, dropped) = match to.locate(frames, PointerIntent::Press).await {
             Ok(end) => (end, self.move_and_drop(start, end, redactor).await),
             Err(error) => (start, Err(error)),
         };

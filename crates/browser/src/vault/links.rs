@@ -37,7 +37,7 @@ struct Link {
 }
 
 /// An item that a user has entered at a link.
-pub struct Answered {
+pub struct EnteredItem {
     pub item: VaultItem,
     /// The chat whose agent is to be told.
     pub chat: Option<ChatId>,
@@ -151,7 +151,7 @@ impl Vault {
     /// Takes what the user has entered at a link. Returns `None` if that was a one-time code.
     ///
     /// An entry that is refused leaves the link open.
-    pub async fn answer(&self, token: &str, entry: VaultEntry) -> Result<Option<Answered>> {
+    pub async fn answer(&self, token: &str, entry: VaultEntry) -> Result<Option<EnteredItem>> {
         let hash = hash_of(token);
         let _writing = self.write_lock.lock().await;
         let (principal, link) = self.find_link(&hash).await?;
@@ -185,7 +185,7 @@ impl Vault {
         hash: &str,
         link: Link,
         mut entry: VaultEntry,
-    ) -> Result<Answered> {
+    ) -> Result<EnteredItem> {
         let mut item_id = link.item;
         entry.kind = Some(link.request.kind);
         entry.urls = None;
@@ -207,7 +207,7 @@ impl Vault {
         let item = self
             .store_item(principal, item_id.as_deref(), entry, use_up_link)
             .await?;
-        Ok(Answered {
+        Ok(EnteredItem {
             item,
             chat: link.chat,
         })

@@ -12,13 +12,13 @@ use std::fmt::Display;
 
 use dormouse_api::vault::{ImportedLogins, ItemKind, VaultEntry, VaultItem};
 use dormouse_base::{clip, new_id};
-use dormouse_store::{Change, Named, Principal, Store};
+use dormouse_store::{Change, NamedRecord, Principal, Store};
 use tokio::sync::Mutex;
 use url::Url;
 
 use self::import::OnConflict;
 pub(crate) use self::item::Item;
-pub use self::links::Answered;
+pub use self::links::EnteredItem;
 pub(crate) use self::totp::Totp;
 use crate::client::{Client, require_approval};
 use crate::{Error, Result, prompt, site};
@@ -53,14 +53,14 @@ impl Vault {
     }
 
     /// All of a user's items, in the order of their names. A row's `name` is the item's id.
-    pub(crate) async fn items(&self, principal: &Principal) -> Result<Vec<Named<Item>>> {
+    pub(crate) async fn items(&self, principal: &Principal) -> Result<Vec<NamedRecord<Item>>> {
         let mut items = self.store.privates::<Item>(principal, KIND).await?;
         items.sort_by_cached_key(|item| (item.spec.name.to_lowercase(), item.spec.summary()));
         Ok(items)
     }
 
     /// Finds an item by its id, or by a name or a user name that only one item has.
-    pub(crate) async fn find(&self, principal: &Principal, key: &str) -> Result<Named<Item>> {
+    pub(crate) async fn find(&self, principal: &Principal, key: &str) -> Result<NamedRecord<Item>> {
         let mut items = self.items(principal).await?;
         items.retain(|item| {
             item.name == key

@@ -3,7 +3,7 @@
 use dormouse_api::tools::ToolRules;
 use dormouse_gateway::{Policy, Ports, Rule};
 use dormouse_model::Api;
-use dormouse_store::Named;
+use dormouse_store::NamedRecord;
 use dormouse_store::specs::Sizes;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,7 @@ use super::harness::HarnessName;
 /// The name of the built-in agent that every user has. It runs each message as a command.
 pub const SHELL_AGENT: &str = "shell";
 
-pub type Agent = Named<AgentSpec>;
+pub type Agent = NamedRecord<AgentSpec>;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct AgentSpec {

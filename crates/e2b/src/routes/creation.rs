@@ -7,7 +7,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use dormouse_api::sandbox::{Map, Network, NetworkUpdate, NewSandbox, NewSandboxExtras, Sandbox};
 use dormouse_base::{EndUserId, UserId};
-use dormouse_http_common::auth::{Acting, Authenticated};
+use dormouse_http_common::auth::{ActingUser, Authenticated};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{Body, header};
 use dormouse_node::creating::{self, Egress, MemoryOptions, Options, PortAccess, Source};
@@ -51,7 +51,7 @@ pub fn routes() -> OpenApiRouter<Arc<Node>> {
     )
 )]
 async fn create_sandbox(
-    Acting { user, end_user }: Acting,
+    ActingUser { user, end_user }: ActingUser,
     Authenticated(credential): Authenticated,
     State(node): State<Arc<Node>>,
     quirks: Quirks,
@@ -82,7 +82,7 @@ async fn create_sandbox(
     responses((status = 201, body = Sandbox))
 )]
 async fn create_sandbox_v1(
-    acting: Acting,
+    acting: ActingUser,
     credential: Authenticated,
     node: State<Arc<Node>>,
     quirks: Quirks,

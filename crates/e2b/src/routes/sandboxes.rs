@@ -9,7 +9,7 @@ use dormouse_api::sandbox::{Lifecycle, Sandbox};
 use dormouse_api::units::timestamp;
 use dormouse_api::usage::Sample;
 use dormouse_base::UserId;
-use dormouse_http_common::auth::{Acting, Authenticated, OwnSandbox};
+use dormouse_http_common::auth::{ActingUser, Authenticated, OwnSandbox};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::notice;
 use dormouse_http_common::paging::{Page, Paging, by_time};
@@ -92,7 +92,7 @@ struct ListQuery {
     responses((status = 200, body = [Sandbox]))
 )]
 async fn list_sandboxes(
-    acting: Acting,
+    acting: ActingUser,
     State(node): State<Arc<Node>>,
     quirks: Quirks,
     Query(query): Query<ListQuery>,

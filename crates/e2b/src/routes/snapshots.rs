@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use dormouse_api::ErrorBody;
 use dormouse_api::snapshot::{Fork, ForkExtras, Forked, NewSnapshot, Snapshot, SnapshotExtras};
 use dormouse_api::units::timestamp;
-use dormouse_http_common::auth::{Acting, Authenticated, OwnSandbox};
+use dormouse_http_common::auth::{ActingUser, Authenticated, OwnSandbox};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
 use dormouse_http_common::paging::{Page, Paging, by_time};
@@ -161,7 +161,7 @@ impl Filter {
     responses((status = 200, body = [Snapshot]))
 )]
 async fn list_snapshots(
-    acting: Acting,
+    acting: ActingUser,
     State(node): State<Arc<Node>>,
     quirks: Quirks,
     Query(filter): Query<Filter>,

@@ -16,7 +16,7 @@ use dormouse_http_common::extract::Body;
 use dormouse_http_common::paging::{Page, Paging};
 use dormouse_node::Node;
 use dormouse_node::sandbox_view::ENVD_VERSION;
-use dormouse_node::template_names::{self, Names};
+use dormouse_node::template_names::{self, SourceNames};
 use dormouse_sandbox::{Sandbox, Sizes};
 use dormouse_templates::{DEFAULT_TAG, Version};
 use utoipa_axum::router::OpenApiRouter;
@@ -197,7 +197,7 @@ async fn delete_template(
     quirks: Quirks,
 ) -> Result<StatusCode> {
     quirks.check_template_name(&name)?;
-    let names = Names {
+    let names = SourceNames {
         snapshot: snapshot_name(&name),
         template: &name,
     };

@@ -27,7 +27,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use self::connector::{ConnectionHistory, Connector};
 pub use self::connector::{destination, dial};
 pub use self::error::{MAX_REPLY, RequestError};
-pub use self::redirect::{Followed, RedirectError, follow_redirects};
+pub use self::redirect::{FinalReply, RedirectError, follow_redirects};
 use crate::Io;
 use crate::dial::Dialer;
 

@@ -15,7 +15,7 @@ pub enum RedirectError {
 }
 
 /// The first reply that is no redirect, and the URL that gave it.
-pub struct Followed<B> {
+pub struct FinalReply<B> {
     pub url: Url,
     pub reply: Response<B>,
 }
@@ -29,7 +29,7 @@ pub async fn follow_redirects<B, E, F>(
     headers: HeaderMap,
     max_redirects: usize,
     mut send: impl FnMut(Request<Vec<u8>>) -> F,
-) -> Result<Followed<B>, E>
+) -> Result<FinalReply<B>, E>
 where
     F: Future<Output = Result<Response<B>, E>>,
     E: From<RedirectError>,
@@ -45,7 +45,7 @@ where
         let reply = send(request).await?;
         match redirect_target(&url, &reply)? {
             Some(next) => url = next,
-            None => return Ok(Followed { url, reply }),
+            None => return Ok(FinalReply { url, reply }),
         }
     }
     Err(RedirectError::TooMany(max_redirects).into())

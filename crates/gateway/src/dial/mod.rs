@@ -29,7 +29,7 @@ use self::guard::AddressKind;
 pub use self::network::{Network, SystemNetwork};
 pub use self::proxy::Proxy;
 use self::upstream::Scheme;
-pub use self::upstream::{Mapped, Upstream};
+pub use self::upstream::{Upstream, UpstreamKey};
 use crate::refusal::Refusal;
 use crate::{Error, Host, Io, Rule, tls};
 
@@ -43,7 +43,7 @@ const MAX_ADDRESSES: usize = 4;
 #[derive(Default)]
 pub struct Routes {
     /// The operator's own upstreams, by the name that guests use.
-    pub hosts: HashMap<Mapped, Upstream>,
+    pub hosts: HashMap<UpstreamKey, Upstream>,
     /// Whether nothing but `hosts` is looked up and dialed.
     pub mapped_only: bool,
     /// Addresses that are not public and may be dialed all the same.
@@ -114,7 +114,7 @@ impl Dialer {
 
     /// Where the operator has mapped this host and port. An entry with the port beats one without.
     fn mapping(&self, host: &Host, port: u16) -> Option<&Upstream> {
-        let mut key = Mapped {
+        let mut key = UpstreamKey {
             host: host.clone(),
             port: Some(port),
         };

@@ -9,7 +9,7 @@ use crate::{Error, Host};
 
 /// A key of the map: a host, on one port or on all.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Mapped {
+pub struct UpstreamKey {
     pub(super) host: Host,
     pub(super) port: Option<u16>,
 }
@@ -33,7 +33,7 @@ pub(super) enum Scheme {
     Tcp,
 }
 
-impl FromStr for Mapped {
+impl FromStr for UpstreamKey {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {

@@ -190,7 +190,7 @@ mod tests {
     use proptest::test_runner::{RngSeed, TestRunner};
 
     use super::*;
-    use crate::fence::objects::{Format, Keep};
+    use crate::fence::objects::{Format, KeptObjects};
 
     /// A real repository, whose branch `base` has a workflow, and enough other files for git to
     /// send trees as deltas.
@@ -254,7 +254,7 @@ mod tests {
         }
 
         fn changed_paths(&self) -> Result<Vec<String>, ObjectError> {
-            let mut objects = Objects::new(self.format, Keep::CommitsAndTrees);
+            let mut objects = Objects::new(self.format, KeptObjects::CommitsAndTrees);
             objects.add_pack(&self.pushed())?;
             objects.add_pack(&self.at_forge())?;
             let found = changes(&objects, &self.id("work"), &[self.id("base")])?;
@@ -345,7 +345,7 @@ mod tests {
         let check = |(at, byte): (usize, u8)| {
             let mut damaged = pushed.to_vec();
             damaged[at] = byte;
-            let mut objects = Objects::new(Format::Sha1, Keep::CommitsAndTrees);
+            let mut objects = Objects::new(Format::Sha1, KeptObjects::CommitsAndTrees);
             if objects.add_pack(&Bytes::from(damaged)).is_ok()
                 && objects.add_pack(&at_forge).is_ok()
                 && let Ok(found) = changes(&objects, &tip, &baselines)

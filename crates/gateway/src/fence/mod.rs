@@ -77,23 +77,23 @@ pub struct Fence {
     /// The repository's name, as `owner/name`.
     pub repository: String,
     /// Where repositories are cloned from.
-    pub git: Place,
+    pub git: UrlBase,
     /// The root of the REST API.
-    pub api: Place,
+    pub api: UrlBase,
     /// GitHub's GraphQL endpoint, and the repository's id there.
-    pub graphql: Option<(Place, String)>,
+    pub graphql: Option<(UrlBase, String)>,
 }
 
 /// The base of some of a forge's HTTPS URLs. This is a stored format.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place {
+pub struct UrlBase {
     pub host: String,
     pub port: u16,
     /// The base path, which is empty or has a slash before each segment.
     pub path: String,
 }
 
-impl Place {
+impl UrlBase {
     /// What follows this place in a request's `path`, if the request is for somewhere below it.
     fn strip_from<'a>(&self, host: &Host, port: u16, path: &'a str) -> Option<&'a str> {
         if self.host != host.as_str() || self.port != port {
@@ -149,23 +149,23 @@ impl Fence {
     /// The rules that a policy must have for the repository to be used.
     pub fn rules(&self) -> Result<Vec<Rule>, Error> {
         let mut rules = Vec::new();
-        for Place { host, port, path } in self.places() {
+        for UrlBase { host, port, path } in self.places() {
             let host = host.parse::<Host>()?.bracketed();
             rules.push(format!("{host}:{port}{path}").parse::<Rule>()?);
         }
         Ok(rules)
     }
 
-    fn repository_in_git(&self) -> Place {
+    fn repository_in_git(&self) -> UrlBase {
         self.git.join(&format!("/{}.git", self.repository))
     }
 
-    fn repository_in_api(&self) -> Place {
+    fn repository_in_api(&self) -> UrlBase {
         self.api.join(&format!("/repos/{}", self.repository))
     }
 
     /// Every place below which the repository is served.
-    fn places(&self) -> Vec<Place> {
+    fn places(&self) -> Vec<UrlBase> {
         let mut places = vec![self.repository_in_git(), self.repository_in_api()];
         if let Some((endpoint, _)) = &self.graphql {
             places.push(endpoint.clone());
@@ -175,7 +175,7 @@ impl Fence {
 
     /// The URL of the endpoint that serves the repository's refs and objects.
     pub(crate) fn fetch_url(&self) -> Result<String, Error> {
-        let Place { host, port, path } = self.repository_in_git();
+        let UrlBase { host, port, path } = self.repository_in_git();
         let host = host.parse::<Host>()?.bracketed();
         let authority = if port == 443 {
             host
@@ -355,7 +355,7 @@ mod tests {
     use super::*;
 
     fn fence() -> Fence {
-        let place = |host: &str, path: &str| Place {
+        let place = |host: &str, path: &str| UrlBase {
             host: host.into(),
             port: 443,
             path: path.into(),

@@ -90,7 +90,7 @@ impl Format {
 
 /// Which of a pack's objects stay in memory.
 #[derive(Debug, Clone, Copy)]
-pub enum Keep {
+pub enum KeptObjects {
     CommitsAndTrees,
     SmallFiles,
 }
@@ -154,7 +154,7 @@ struct Delta {
 /// The objects of any number of packs.
 pub struct Objects {
     format: Format,
-    keep: Keep,
+    keep: KeptObjects,
     known: HashMap<Id, Object>,
     /// Deltas by the base that they wait for. In a thin pack, that may come in a later pack.
     waiting: HashMap<Address, Vec<Delta>>,
@@ -166,7 +166,7 @@ pub struct Objects {
 }
 
 impl Objects {
-    pub fn new(format: Format, keep: Keep) -> Self {
+    pub fn new(format: Format, keep: KeptObjects) -> Self {
         Self {
             format,
             keep,
@@ -226,8 +226,8 @@ impl Objects {
             _ => return Err(PackError::Malformed),
         };
         let is_kept = match self.keep {
-            Keep::CommitsAndTrees => matches!(kind, Kind::Commit | Kind::Tree),
-            Keep::SmallFiles => kind == Kind::Blob && header.size <= MAX_SMALL_FILE,
+            KeptObjects::CommitsAndTrees => matches!(kind, Kind::Commit | Kind::Tree),
+            KeptObjects::SmallFiles => kind == Kind::Blob && header.size <= MAX_SMALL_FILE,
         };
         if !is_kept {
             pack::inflate(rest, header.size, &mut io::sink())?;

@@ -19,7 +19,7 @@ pub struct Groups {
 
 /// Rules with each group's members in its place.
 #[derive(Default)]
-pub(super) struct Expanded {
+pub(super) struct ExpandedRules {
     pub rules: Vec<Rule>,
     /// The name of a group that the rules used and that does not exist.
     pub missing_group: Option<String>,
@@ -93,8 +93,8 @@ impl Groups {
         self.names().any(|known| known == name)
     }
 
-    pub(super) async fn expand(&self, rules: &[Rule]) -> Expanded {
-        let mut expanded = Expanded::default();
+    pub(super) async fn expand(&self, rules: &[Rule]) -> ExpandedRules {
+        let mut expanded = ExpandedRules::default();
         for rule in rules {
             let Target::Group(name) = &rule.target else {
                 expanded.rules.push(rule.clone());

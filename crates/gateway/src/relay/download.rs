@@ -9,7 +9,7 @@ use hyper::body::{Frame, SizeHint};
 
 use super::body::{Body, BoxError};
 use super::exchange::Exchange;
-use super::pool::Checkout;
+use super::pool::PooledConnection;
 use super::server::PendingReply;
 use crate::audit::Verdict;
 
@@ -19,7 +19,7 @@ pub struct Download {
     /// An error that is kept for the next poll. Hyper drops what it has not sent when a body
     /// fails, so it is given a chance to send first.
     deferred_error: Option<BoxError>,
-    _checkout: Checkout,
+    _checkout: PooledConnection,
     _pending: PendingReply,
 }
 
@@ -27,7 +27,7 @@ impl Download {
     pub fn new(
         body: Body,
         exchange: Arc<Exchange>,
-        checkout: Checkout,
+        checkout: PooledConnection,
         pending: PendingReply,
     ) -> Self {
         Self {

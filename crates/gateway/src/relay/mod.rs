@@ -31,7 +31,7 @@ use self::body::{Body, Reply};
 use self::download::Download;
 use self::exchange::Exchange;
 use self::fenced::Rejection;
-use self::pool::{Checkout, Pool};
+use self::pool::{Pool, PooledConnection};
 use self::request::ReplyRules;
 use self::server::{GuestBody, Server};
 pub use self::server::{refusal_of_unreadable, refuse};
@@ -215,7 +215,7 @@ impl Relay {
     async fn stream_reply(
         &self,
         reply: Response<Incoming>,
-        checkout: Checkout,
+        checkout: PooledConnection,
         rules: &ReplyRules,
         exchange: &Arc<Exchange>,
     ) -> Result<Reply, Refusal> {

@@ -71,12 +71,12 @@ enum Acquired {
 }
 
 /// The connection that a reply is coming on. Dropping it gives an HTTP/1.1 connection back.
-pub struct Checkout {
+pub struct PooledConnection {
     pool: Arc<Pool>,
     http1: Option<http1::SendRequest<Upload>>,
 }
 
-impl Drop for Checkout {
+impl Drop for PooledConnection {
     fn drop(&mut self) {
         let Some(sender) = self.http1.take() else {
             return;
@@ -89,7 +89,7 @@ impl Drop for Checkout {
 }
 
 /// The outcome of sending a request once. The error has the request if none of it was sent.
-type Attempt = Result<(Response<Incoming>, Checkout), TrySendError<Request<Upload>>>;
+type Attempt = Result<(Response<Incoming>, PooledConnection), TrySendError<Request<Upload>>>;
 
 impl Pool {
     pub fn new(
@@ -117,7 +117,7 @@ impl Pool {
         head: Parts,
         body: Upload,
         upgrade: Option<Upgrade>,
-    ) -> Result<(Response<Incoming>, Checkout), Refusal> {
+    ) -> Result<(Response<Incoming>, PooledConnection), Refusal> {
         let version = self.preferred_version(&head);
         let may_repeat = body.is_end_stream() && head.method.is_idempotent();
         let sender = match self.acquire(version, upgrade).await? {
@@ -157,7 +157,7 @@ impl Pool {
         sender: Sender,
         head: Parts,
         body: Upload,
-    ) -> Result<(Response<Incoming>, Checkout), Refusal> {
+    ) -> Result<(Response<Incoming>, PooledConnection), Refusal> {
         let attempt = self.attempt(sender, head, body).await?;
         attempt.map_err(|error| self.failure(error.into_error()))
     }
@@ -193,7 +193,7 @@ impl Pool {
         Ok(sent.map(|reply| {
             (
                 reply,
-                Checkout {
+                PooledConnection {
                     pool: self.clone(),
                     http1,
                 },

@@ -19,7 +19,7 @@ use crate::refusal::Refusal;
 use crate::{EgressConfig, Fence, Host, secrets};
 
 /// What is known of a request that may be sent.
-pub struct Prepared {
+pub struct PreparedRequest {
     /// The body, if a fence has had to read it. Otherwise this is empty.
     pub checked_body: Bytes,
     /// The names of the secrets that the request carries.
@@ -43,7 +43,7 @@ pub async fn prepare(
     transport: Transport,
     head: &mut Parts,
     body: &mut GuestBody,
-) -> Result<Prepared, Rejection> {
+) -> Result<PreparedRequest, Rejection> {
     let host = &connection.host;
     let gets_secrets = transport == Transport::Tls;
     let methods = heads::check(head, host)?;
@@ -96,7 +96,7 @@ pub async fn prepare(
         accepts_gzip,
         is_fenced: fence.is_some(),
     };
-    Ok(Prepared {
+    Ok(PreparedRequest {
         checked_body,
         used_secrets,
         reply_rules,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dormouse_gateway::{Followed, Policy, RedirectError, RequestError, follow_redirects};
+use dormouse_gateway::{FinalReply, Policy, RedirectError, RequestError, follow_redirects};
 use hyper::body::Incoming;
 use hyper::header::{ACCEPT, AUTHORIZATION, HeaderValue};
 use hyper::{HeaderMap, Request, Response, StatusCode};
@@ -69,7 +69,7 @@ async fn with_redirect_to(location: &'static str) -> World {
 }
 
 /// Gets `/away` with a token, following redirects.
-async fn follow(world: &World) -> anyhow::Result<Followed<Incoming>> {
+async fn follow(world: &World) -> anyhow::Result<FinalReply<Incoming>> {
     let mut headers = HeaderMap::new();
     headers.insert(AUTHORIZATION, HeaderValue::from_static("Bearer the-token"));
     headers.insert(ACCEPT, HeaderValue::from_static("text/plain"));

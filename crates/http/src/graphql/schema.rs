@@ -8,7 +8,9 @@ use std::sync::Arc;
 use async_graphql::{Context, Json, Object, SimpleObject};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use dormouse_tools::{Format, Input, Permission, Shown, ToolCaller, ToolWithPermission, Tools};
+use dormouse_tools::{
+    CommandResponse, Format, Input, Permission, ToolCaller, ToolWithPermission, Tools,
+};
 use serde_json::{Value, json};
 
 /// The complexity of a field that may hold megabytes. Without it, aliases could ask for such a
@@ -115,7 +117,7 @@ impl Mutation {
         let caller = context.data::<ToolCaller>()?;
         let files = files.map(|files| files.0).unwrap_or_default();
 
-        let shown = match (path.as_deref().map(split_path), argv) {
+        let response = match (path.as_deref().map(split_path), argv) {
             (None, Some(words)) => self.tools.command(caller, &words, key, files).await?,
             (Some((namespace, Some(action))), None) => {
                 let tool = self.tools.find(caller, namespace, action).await?;
@@ -132,7 +134,7 @@ impl Mutation {
             }
             _ => return Err("give either `path`, as `NAMESPACE.ACTION`, or `argv`".into()),
         };
-        Ok(describe_call(shown))
+        Ok(describe_call(response))
     }
 }
 
@@ -158,9 +160,9 @@ fn describe_tool(listed: ToolWithPermission) -> Tool {
     }
 }
 
-fn describe_call(shown: Shown) -> ToolCall {
-    let call = shown.call.as_deref();
-    let printed = shown.printed;
+fn describe_call(response: CommandResponse) -> ToolCall {
+    let call = response.call.as_deref();
+    let printed = response.printed;
     let files = printed.files.into_iter().map(|(path, content)| ToolFile {
         path,
         data: BASE64_STANDARD.encode(content),
@@ -169,11 +171,11 @@ fn describe_call(shown: Shown) -> ToolCall {
         id: call.map(|call| call.id.to_string()),
         status: call.map(|call| call.status.clone()),
         error: call.and_then(|call| call.spec.error.clone()),
-        result: Json(shown.result),
+        result: Json(response.result),
         stdout: printed.stdout,
         stderr: printed.stderr,
         exit_code: printed.exit_code,
         files: files.collect(),
-        needs: shown.needs,
+        needs: response.needs,
     }
 }

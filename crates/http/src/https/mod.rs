@@ -22,7 +22,7 @@ use rustls::sign::CertifiedKey;
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
-pub use self::serve::{Secure, serve};
+pub use self::serve::{OverOwnTls, serve};
 
 const ALPN_HTTP_2: &[u8] = b"h2";
 const ALPN_HTTP_1: &[u8] = b"http/1.1";

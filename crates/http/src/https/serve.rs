@@ -47,7 +47,7 @@ const CONNECTION_WINDOW_BYTES: u32 = 8 << 20;
 
 /// An extension of every request that came over the server's own TLS.
 #[derive(Clone, Copy)]
-pub struct Secure;
+pub struct OverOwnTls;
 
 /// Accepts connections until this future is dropped. Connections that are open then stay open.
 pub async fn serve(https: Arc<Https>, listener: TcpListener, router: Router) {
@@ -81,7 +81,7 @@ async fn prepare_request(mut request: Request) -> Request {
     request
         .headers_mut()
         .insert("x-forwarded-proto", HeaderValue::from_static("https"));
-    request.extensions_mut().insert(Secure);
+    request.extensions_mut().insert(OverOwnTls);
 
     // HTTP/2 has the host in the URL, and everything after this looks for it in `Host`.
     if let Some(authority) = request.uri().authority()

@@ -30,7 +30,7 @@ const HASH_PREFIX: &[u8] = b"h.";
 const HASH_DIGITS: usize = 12;
 
 /// One sandbox's share of a browser's cookies.
-pub struct Jar {
+pub struct CookieJar {
     /// A hash of the sandbox's id, since the id itself may be all that guards the sandbox's ports.
     tag: Vec<u8>,
 }
@@ -58,7 +58,7 @@ impl<'a> Record<'a> {
     }
 }
 
-impl Jar {
+impl CookieJar {
     pub fn of(sandbox: &SandboxId) -> Self {
         Self {
             tag: short_hash(sandbox.as_bytes()),
@@ -204,7 +204,7 @@ mod tests {
         fn receive(&mut self, sandbox: &str, cookie: &str) {
             let mut headers = HeaderMap::new();
             headers.insert(SET_COOKIE, cookie.parse().unwrap());
-            Jar::of(&SandboxId::from(sandbox)).pack(&mut headers);
+            CookieJar::of(&SandboxId::from(sandbox)).pack(&mut headers);
             for header in headers.get_all(SET_COOKIE) {
                 let header = header.to_str().unwrap();
                 let (name, value) = header.split(';').next().unwrap().split_once('=').unwrap();
@@ -221,7 +221,7 @@ mod tests {
             for (name, value) in &self.0 {
                 headers.append(COOKIE, format!("{name}={value}").parse().unwrap());
             }
-            Jar::of(&SandboxId::from(sandbox)).unpack(&mut headers);
+            CookieJar::of(&SandboxId::from(sandbox)).unpack(&mut headers);
             headers
                 .get(COOKIE)
                 .map_or("", |cookies| cookies.to_str().unwrap())

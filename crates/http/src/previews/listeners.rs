@@ -19,7 +19,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::jar::Jar;
+use super::jar::CookieJar;
 use super::proxy::Proxy;
 use crate::https::{self, Https};
 
@@ -239,7 +239,7 @@ struct Preview {
 
 async fn answer(State(preview): State<Preview>, mut request: Request) -> Result<Response> {
     let Preview { proxy, target } = preview;
-    let jar = Jar::of(&target.sandbox);
+    let jar = CookieJar::of(&target.sandbox);
 
     jar.unpack(request.headers_mut());
     let mut response = proxy

@@ -7,7 +7,7 @@ use dormouse_api::automation as api;
 use dormouse_api::chat::Accepted;
 use dormouse_base::TriggerId;
 use dormouse_chat::{Delivery, Schedule, Webhook};
-use dormouse_http_common::auth::{Acting, Authenticated, OwnChat};
+use dormouse_http_common::auth::{ActingUser, Authenticated, OwnChat};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::{self, Body, header};
 use dormouse_http_common::links::origin_for;
@@ -55,7 +55,7 @@ async fn add_schedule(
 /// Lists the schedules of the caller's chats.
 #[utoipa::path(get, path = "/api/v1/schedules", responses((status = 200, body = [api::Schedule])))]
 async fn list_schedules(
-    acting: Acting,
+    acting: ActingUser,
     State(app): State<App>,
 ) -> Result<Json<Vec<api::Schedule>>> {
     let end_user = acting.end_user.as_ref();
@@ -73,7 +73,7 @@ async fn list_schedules(
     responses((status = 204, description = "The schedule is not paused now"))
 )]
 async fn resume_schedule(
-    acting: Acting,
+    acting: ActingUser,
     Authenticated(issuer): Authenticated,
     State(app): State<App>,
     Path(id): Path<TriggerId>,
@@ -90,7 +90,7 @@ async fn resume_schedule(
     responses((status = 204, description = "Deleted"))
 )]
 async fn remove_schedule(
-    acting: Acting,
+    acting: ActingUser,
     State(app): State<App>,
     Path(id): Path<TriggerId>,
 ) -> Result<StatusCode> {
@@ -126,7 +126,7 @@ async fn add_webhook(
 /// Lists the webhooks of the caller's chats, without their secrets.
 #[utoipa::path(get, path = "/api/v1/webhooks", responses((status = 200, body = [api::Webhook])))]
 async fn list_webhooks(
-    acting: Acting,
+    acting: ActingUser,
     State(app): State<App>,
     headers: HeaderMap,
 ) -> Result<Json<Vec<api::Webhook>>> {
@@ -149,7 +149,7 @@ async fn list_webhooks(
     responses((status = 204, description = "Deleted"))
 )]
 async fn remove_webhook(
-    acting: Acting,
+    acting: ActingUser,
     State(app): State<App>,
     Path(id): Path<TriggerId>,
 ) -> Result<StatusCode> {

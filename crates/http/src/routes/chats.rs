@@ -9,13 +9,13 @@ use axum::extract::{Extension, Path, Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use dormouse_agent::chats::Start;
-use dormouse_agent::repository::Wanted;
+use dormouse_agent::repository::RepositoryRequest;
 use dormouse_api::chat as api;
 use dormouse_api::event::LoggedEvent;
 use dormouse_api::units::timestamp;
 use dormouse_base::{ApprovalId, ChatId};
 use dormouse_chat::{Approval, Entry, Latest, Log};
-use dormouse_http_common::auth::{Acting, Authenticated, OwnChat};
+use dormouse_http_common::auth::{ActingUser, Authenticated, OwnChat};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
 use dormouse_http_common::{events, notice};
@@ -53,7 +53,7 @@ pub fn routes() -> OpenApiRouter<App> {
     responses((status = 201, body = api::Chat))
 )]
 async fn create_chat(
-    acting: Acting,
+    acting: ActingUser,
     State(app): State<App>,
     Path(agent): Path<String>,
     attempt: Option<Extension<Attempt>>,
@@ -88,7 +88,7 @@ struct ChatsQuery {
     responses((status = 200, body = [api::Chat]))
 )]
 async fn list_chats(
-    acting: Acting,
+    acting: ActingUser,
     State(app): State<App>,
     Query(query): Query<ChatsQuery>,
 ) -> Result<Json<Vec<api::Chat>>> {
@@ -266,7 +266,7 @@ fn parse_start(body: &api::NewChat) -> Result<Start<'_>> {
     match (&body.sandbox, &body.repository) {
         (None, None) => Ok(Start::Empty),
         (Some(sandbox), None) => Ok(Start::Sandbox(sandbox)),
-        (None, Some(repository)) => Ok(Start::Repository(Wanted {
+        (None, Some(repository)) => Ok(Start::Repository(RepositoryRequest {
             forge: repository.forge.clone(),
             name: repository.name.clone(),
             branch: repository.branch.clone(),

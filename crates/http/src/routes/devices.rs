@@ -10,7 +10,7 @@ use dormouse_api::device::{
 };
 use dormouse_api::units::timestamp;
 use dormouse_base::DeviceId;
-use dormouse_http_common::auth::{ActingAsSelf, Authenticated, Paired, ThisDevice};
+use dormouse_http_common::auth::{ActingAsSelf, Authenticated, PairedDevice, ThisDevice};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{Body, promptly};
 use dormouse_http_common::links::origin_for;
@@ -71,7 +71,7 @@ async fn create_pairing(
 )]
 async fn pair_device(
     State(app): State<App>,
-    paired: Option<Extension<Paired>>,
+    paired: Option<Extension<PairedDevice>>,
     headers: HeaderMap,
     request: Request,
 ) -> Result<impl IntoResponse> {
@@ -114,7 +114,7 @@ async fn sign_out(
     ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
     Path(id): Path<DeviceId>,
-    paired: Option<Extension<Paired>>,
+    paired: Option<Extension<PairedDevice>>,
     headers: HeaderMap,
 ) -> Result<impl IntoResponse> {
     let existed = app.credentials.sign_out(&user.id, &id).await?;
@@ -135,7 +135,7 @@ async fn sign_out(
 async fn get_session(
     ActingAsSelf(user): ActingAsSelf,
     State(app): State<App>,
-    paired: Option<Extension<Paired>>,
+    paired: Option<Extension<PairedDevice>>,
 ) -> Result<impl IntoResponse> {
     let harnesses = offered_harnesses(&app.library).await?;
     let certificate_problem = match app.https() {

@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use dormouse_api::host::Cleaned;
-use dormouse_http_common::auth::{Operator, Paired};
+use dormouse_http_common::auth::{Operator, PairedDevice};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_node::config::Config;
 use dormouse_node::{backup, cleanup};
@@ -37,7 +37,7 @@ pub fn routes() -> OpenApiRouter<App> {
 )]
 async fn get_backup(
     _: Operator,
-    paired: Option<Extension<Paired>>,
+    paired: Option<Extension<PairedDevice>>,
     State(app): State<App>,
 ) -> Result<impl IntoResponse> {
     if paired.is_some() {

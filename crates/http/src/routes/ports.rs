@@ -23,7 +23,7 @@ use hyper_util::rt::TokioIo;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::https::Secure;
+use crate::https::OverOwnTls;
 use crate::previews::{self, Origins, PreviewOptions};
 use crate::state::App;
 
@@ -52,7 +52,7 @@ async fn create_preview(
     OwnSandbox(sandbox): OwnSandbox,
     Authenticated(issuer): Authenticated,
     State(app): State<App>,
-    secure: Option<Extension<Secure>>,
+    secure: Option<Extension<OverOwnTls>>,
     headers: HeaderMap,
     Body(new): Body<NewPreview>,
 ) -> Result<Json<Preview>> {

@@ -7,7 +7,7 @@ use axum::extract::{Path, Query, Request, State};
 use axum::response::Response;
 use dormouse_api::tools::{AgentTool, GraphqlRequest, ToolCall, ToolRules, Verdict};
 use dormouse_base::SandboxId;
-use dormouse_http_common::auth::{Acting, ActingAsSelf};
+use dormouse_http_common::auth::{ActingAsSelf, ActingUser};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
 use dormouse_node::agents::{self, AgentTools};
@@ -40,7 +40,7 @@ pub fn routes() -> OpenApiRouter<App> {
     request_body = GraphqlRequest,
     responses((status = 200, description = "`data` and `errors`"))
 )]
-async fn graphql(acting: Acting, State(app): State<App>, request: Request) -> Response {
+async fn graphql(acting: ActingUser, State(app): State<App>, request: Request) -> Response {
     let memory = acting.memory_key().id();
     let caller = dormouse_tools::ToolCaller {
         end_user: acting.end_user,
@@ -69,7 +69,7 @@ struct CallsQuery {
     responses((status = 200, body = [ToolCall]))
 )]
 async fn list_calls(
-    acting: Acting,
+    acting: ActingUser,
     State(app): State<App>,
     Query(query): Query<CallsQuery>,
 ) -> Result<Json<Vec<ToolCall>>> {

@@ -12,7 +12,7 @@ use anyhow::Context;
 use dormouse_arch::Arch;
 use fs_err as fs;
 
-use crate::cache::{Built, Cache};
+use crate::cache::{BuiltFile, Cache};
 use crate::{Progress, SUITE, keyring_options, tool};
 
 const IMAGE: &str = "vmlinux";
@@ -108,7 +108,7 @@ impl Kernel {
     }
 
     /// Unpacks what [`pack`] has written, durably, in place of `folder`.
-    fn unpack(packed: &Built, folder: &Path) -> anyhow::Result<Self> {
+    fn unpack(packed: &BuiltFile, folder: &Path) -> anyhow::Result<Self> {
         let parent = folder.parent().context("the kernel needs a folder")?;
         let staging = tempfile::tempdir_in(parent)?;
         let mut archive = tar::Archive::new(fs::File::open(&packed.path)?);

@@ -54,7 +54,7 @@ use crate::capacity::Reservation;
 use crate::error::{Error, host_io};
 use crate::guest::Guest;
 use crate::layout::{self, RAM};
-use crate::metrics::Trouble;
+use crate::metrics::ProblemKind;
 use crate::plan::{Ram, Request, Situation, Step, plan};
 use crate::sandbox::{Destination, Gate, Message, Reply, Sandbox};
 use crate::status::{Phase, State, Status};
@@ -542,7 +542,7 @@ impl Task {
         }
         if !self.sandbox.is_being_deleted() {
             tracing::warn!(%reason, "sandbox failed");
-            self.sandbox.shared.metrics.count(Trouble::Failed);
+            self.sandbox.shared.metrics.count(ProblemKind::Failed);
             let mut status = Status::new(State::Failed);
             status.failure = Some(reason.to_owned());
             self.publish(status).await;

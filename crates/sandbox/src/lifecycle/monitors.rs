@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use super::activity::Activity;
 use crate::error::Error;
 use crate::guest::Guest;
-use crate::metrics::Trouble;
+use crate::metrics::ProblemKind;
 use crate::outbound;
 use crate::sandbox::Sandbox;
 use crate::vm::Vm;
@@ -55,7 +55,7 @@ async fn report_stalls(sandbox: Arc<Sandbox>, mut stalled: watch::Receiver<bool>
             std::mem::replace(&mut status.stalled, is_stalled) != is_stalled
         });
         if has_changed && is_stalled {
-            sandbox.shared.metrics.count(Trouble::Stalled);
+            sandbox.shared.metrics.count(ProblemKind::Stalled);
             sandbox.notify(Error::Stalled.to_string()).await;
         }
     }
@@ -68,7 +68,7 @@ async fn report_oom_kills(sandbox: Arc<Sandbox>, guest: Guest) -> String {
     sandbox.guest_available().await;
     if let Ok(mut kills) = guest.watch_oom_kills().await {
         while let Ok(kill) = kills.next().await {
-            sandbox.shared.metrics.count(Trouble::OutOfMemory);
+            sandbox.shared.metrics.count(ProblemKind::OutOfMemory);
             sandbox
                 .notify(describe_kill(kill, sandbox.spec.ram_mib))
                 .await;

@@ -11,7 +11,7 @@ use crate::error::{Error, host_io};
 use crate::fault;
 use crate::guest::{Guest, KILL_GRACE, SIGKILL, SIGTERM};
 use crate::layout::{self, UNPUBLISHED_RAM};
-use crate::metrics::{Operation, Trouble};
+use crate::metrics::{Operation, ProblemKind};
 use crate::status::{Phase, State, Status};
 
 /// The reason that the users of the guest are given.
@@ -111,7 +111,7 @@ impl Task {
     /// Lets the guest run again after a save that has failed with `cause`.
     async fn undo_sleep(&mut self, guest: Guest, cause: &Error) -> Result<(), Error> {
         let sandbox = self.sandbox.clone();
-        sandbox.shared.metrics.count(Trouble::SleepFailed);
+        sandbox.shared.metrics.count(ProblemKind::SleepFailed);
         guest.mark_running();
 
         // The guest must not run beside a published image.

@@ -14,7 +14,7 @@ use crate::capacity::Reservation;
 use crate::error::{Error, host_io};
 use crate::guest::Guest;
 use crate::layout::{self, RAM};
-use crate::metrics::{Operation, Trouble};
+use crate::metrics::{Operation, ProblemKind};
 use crate::sandbox::{PooledVm, Sandbox, ShapeSpec};
 use crate::status::{Phase, State, Status};
 use crate::vm::Vm;
@@ -359,7 +359,7 @@ async fn reserve_ram(sandbox: &Sandbox) -> Result<Reservation, Error> {
     }
     let reserved = shared.reserve_ram(ram_mib).await;
     if reserved.is_err() {
-        shared.metrics.count(Trouble::NoRoom);
+        shared.metrics.count(ProblemKind::NoRoom);
     }
     reserved
 }
@@ -402,7 +402,7 @@ async fn report_lost_ram(sandbox: &Sandbox, reason: &str) -> String {
     let notice = format!(
         "{reason}, so it boots from its disk: its files are whole, and its processes have ended"
     );
-    sandbox.shared.metrics.count(Trouble::RamLost);
+    sandbox.shared.metrics.count(ProblemKind::RamLost);
     sandbox.notify(notice.clone()).await;
     notice
 }

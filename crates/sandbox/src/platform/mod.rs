@@ -39,13 +39,13 @@ pub struct Platform {
     /// The program that is every guest's PID 1, as the binary embeds it.
     guest_init: &'static [u8],
     pub(crate) cgroups: Option<Arc<Cgroups>>,
-    prepared: OnceCell<Prepared>,
+    prepared: OnceCell<PreparedPlatform>,
     /// Held while the lean kernel is built or removed.
     changing_kernel: tokio::sync::Mutex<()>,
 }
 
 /// The result of [`Platform::prepare`].
-struct Prepared {
+struct PreparedPlatform {
     boot_files: Mutex<BootFiles>,
     driver: Arc<dyn Driver>,
     /// A line for each trial that failed.
@@ -95,16 +95,16 @@ impl Platform {
         Ok(())
     }
 
-    async fn prepared(&self) -> Result<&Prepared, Error> {
+    async fn prepared(&self) -> Result<&PreparedPlatform, Error> {
         self.prepared.get_or_try_init(|| self.prepare_now()).await
     }
 
-    async fn prepare_now(&self) -> Result<Prepared, Error> {
+    async fn prepare_now(&self) -> Result<PreparedPlatform, Error> {
         let boot_files = self.assemble_boot_files(self.lean_kernel()).await?;
         let mut rejected = Vec::new();
         let driver = self.choose_driver(&boot_files, &mut rejected).await?;
         tracing::info!(driver = driver.name(), "driver chosen");
-        Ok(Prepared {
+        Ok(PreparedPlatform {
             boot_files: Mutex::new(boot_files),
             driver,
             rejected,

@@ -25,7 +25,7 @@ use super::Sandboxes;
 use crate::error::{Error, host_io};
 use crate::layout;
 use crate::plan::Request;
-use crate::sandbox::{Claim, Gate, Sandbox, Shared};
+use crate::sandbox::{BackupClaim, Gate, Sandbox, Shared};
 use crate::scratch::ScratchFolder;
 use crate::spec::Spec;
 use crate::status::Phase;
@@ -34,7 +34,7 @@ use crate::status::Phase;
 pub enum Disks {
     /// The sandbox has never run, so it has only its read-only disks, which are in this folder.
     ReadOnly(ScratchFolder),
-    All(Claim),
+    All(BackupClaim),
 }
 
 /// Keeps the gate closed for as long as it exists.
@@ -44,12 +44,12 @@ pub struct ClosedGate {
 
 impl ClosedGate {
     /// Claims the disks, and opens the gate. Call this after the snapshot of the database.
-    pub async fn claim_disks(self) -> Result<HashMap<SandboxId, Claim>, Error> {
+    pub async fn claim_disks(self) -> Result<HashMap<SandboxId, BackupClaim>, Error> {
         // A sandbox that has got its first chat since the gate closed has begun no turn, since
         // that takes a step.
         let mut claims = HashMap::new();
         for sandbox in sandboxes_to_stop(&self.shared).await? {
-            claims.insert(sandbox.id.clone(), Claim::new(sandbox));
+            claims.insert(sandbox.id.clone(), BackupClaim::new(sandbox));
         }
         Ok(claims)
     }
@@ -126,7 +126,7 @@ impl Sandboxes {
     pub fn disks_for_backup(
         &self,
         row: &SandboxRow<Spec>,
-        claim: Option<Claim>,
+        claim: Option<BackupClaim>,
     ) -> Result<Disks, Error> {
         let phase = Phase::parse(&row.phase);
         if row.spec.throwaway || matches!(phase, Phase::Creating | Phase::Deleting) {
@@ -137,7 +137,7 @@ impl Sandboxes {
         }
         match claim {
             Some(claim) => Ok(Disks::All(claim)),
-            None => Ok(Disks::All(Claim::new(self.get(&row.id)?))),
+            None => Ok(Disks::All(BackupClaim::new(self.get(&row.id)?))),
         }
     }
 

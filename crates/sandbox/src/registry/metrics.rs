@@ -7,7 +7,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Registry, Unit};
 
 use super::{Sandboxes, spares};
-use crate::metrics::Labelled;
+use crate::metrics::MetricFamily;
 use crate::sandbox::Shared;
 use crate::status::State;
 
@@ -16,10 +16,10 @@ type Level = Gauge<u64, AtomicU64>;
 /// The metrics that are read from the sandboxes at each report.
 #[derive(Default)]
 struct Census {
-    states: Labelled<Level>,
-    cpu: Labelled<Counter<f64, AtomicU64>>,
-    ram: Labelled<Level>,
-    disk: Labelled<Level>,
+    states: MetricFamily<Level>,
+    cpu: MetricFamily<Counter<f64, AtomicU64>>,
+    ram: MetricFamily<Level>,
+    disk: MetricFamily<Level>,
 }
 
 impl Census {
@@ -66,7 +66,7 @@ impl Sandboxes {
         let census = Census::take(shared);
         let pooled = level(shared.shapes.pool.count() as u64);
         let spares = level(spares::count(shared) as u64);
-        let troubles = shared.metrics.troubles.clone();
+        let problems = shared.metrics.problems.clone();
         let durations = shared.metrics.durations.clone();
         let free_ram = level(shared.capacity.free_ram());
         let free_disk = level(shared.capacity.free_disk());
@@ -79,7 +79,7 @@ impl Sandboxes {
             "Sandboxes asleep with a harness started, for new chats",
             spares,
         );
-        registry.register("troubles", "What has gone wrong, by kind", troubles);
+        registry.register("troubles", "What has gone wrong, by kind", problems);
         registry.register_with_unit("operation", "How long each took", Unit::Seconds, durations);
         registry.register_with_unit(
             "sandbox_cpu",

@@ -25,9 +25,9 @@ use tokio::sync::{Mutex, RwLock};
 use tracing::Instrument;
 
 pub use self::backup::{ClosedGate, Disks};
-pub use self::quotas::Used;
+pub use self::quotas::QuotaUsage;
 pub use self::snapshots::Forked;
-pub use self::spares::Order;
+pub use self::spares::SpareRequest;
 use crate::error::Error;
 use crate::lifecycle::{self, Task};
 use crate::platform::Platform;

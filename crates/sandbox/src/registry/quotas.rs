@@ -4,12 +4,12 @@ use dormouse_base::UserId;
 
 use super::Sandboxes;
 use crate::error::Error;
-use crate::sandbox::Room;
+use crate::sandbox::QuotaReservation;
 use crate::settings::Quota;
 
 /// What a user takes of each part of their [`Quota`].
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Used {
+pub struct QuotaUsage {
     pub awake: u64,
     pub ram_mib: u64,
     pub disk_mib: u64,
@@ -30,10 +30,10 @@ impl Sandboxes {
     }
 
     /// The owner's quota, and what they use of it, measured now.
-    pub async fn quota(&self, owner: &UserId) -> Result<(Quota, Used), Error> {
+    pub async fn quota(&self, owner: &UserId) -> Result<(Quota, QuotaUsage), Error> {
         let awake = self.shared.awake_usage(owner);
         let disk = self.shared.disk_used_by(owner).await?;
-        let used = Used {
+        let used = QuotaUsage {
             awake: awake.count,
             ram_mib: awake.ram_mib,
             disk_mib: disk >> 20,
@@ -57,7 +57,7 @@ impl Sandboxes {
     ///
     /// That is refused past the owner's quota, and out of the host's reserve. A
     /// [`SMALL_WRITE`](crate::SMALL_WRITE) may go a little further on both counts.
-    pub async fn take_room(&self, owner: &UserId, bytes: u64) -> Result<Room, Error> {
+    pub async fn take_room(&self, owner: &UserId, bytes: u64) -> Result<QuotaReservation, Error> {
         self.shared.take_room(owner, bytes).await
     }
 }

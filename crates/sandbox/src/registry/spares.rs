@@ -35,7 +35,7 @@ const MAX_PURPOSES: usize = 16;
 const RETRY_DELAY: Duration = Duration::from_secs(600);
 
 /// What a spare is wanted for.
-pub struct Order {
+pub struct SpareRequest {
     pub owner: UserId,
     /// A new spare replaces those of the same owner and purpose that differ from it.
     pub purpose: String,
@@ -46,7 +46,7 @@ pub struct Order {
     pub work: String,
 }
 
-impl Order {
+impl SpareRequest {
     /// The order's spec without the parts that a spare does not depend on.
     fn machine_spec(&self) -> Spec {
         Spec {
@@ -124,11 +124,11 @@ impl Sandboxes {
     }
 
     /// A key that is equal only for orders whose spares could stand in for each other.
-    async fn spare_key(&self, order: &Order) -> Result<String, Error> {
+    async fn spare_key(&self, request: &SpareRequest) -> Result<String, Error> {
         let shared = &self.shared;
         let secrets = shared
             .secrets
-            .named(&order.owner, &order.spec.secrets)
+            .named(&request.owner, &request.spec.secrets)
             .await?;
         let placeholders: Vec<_> = secrets
             .iter()
@@ -136,9 +136,9 @@ impl Sandboxes {
             .collect();
         let platform = shared.platform.version().await?;
         let inputs = (
-            &order.owner,
-            order.machine_spec(),
-            &order.work,
+            &request.owner,
+            request.machine_spec(),
+            &request.work,
             placeholders,
             platform,
             shared.gateway.ca_pem(),
@@ -150,7 +150,7 @@ impl Sandboxes {
     /// runs in each. Returns whether any was made.
     pub async fn stock_spares<T, E, F>(
         &self,
-        order: &Order,
+        request: &SpareRequest,
         work: impl Fn(Lease) -> F,
     ) -> Result<bool, E>
     where
@@ -163,11 +163,11 @@ impl Sandboxes {
         }
         let mut failures = self.failed_spares.lock().await;
         failures.retain(|_, failed_at| failed_at.elapsed() < RETRY_DELAY);
-        let key = self.spare_key(order).await?;
+        let key = self.spare_key(request).await?;
         self.remove_spares_where(|record| {
-            record.owner == order.owner && record.purpose == order.purpose && record.key != key
+            record.owner == request.owner && record.purpose == request.purpose && record.key != key
         });
-        if failures.contains_key(&key) || !self.has_quota_for_spare(order).await? {
+        if failures.contains_key(&key) || !self.has_quota_for_spare(request).await? {
             return Ok(false);
         }
 
@@ -177,11 +177,11 @@ impl Sandboxes {
             let spec = Spec {
                 spare: true,
                 throwaway: true,
-                ..order.machine_spec()
+                ..request.machine_spec()
             };
-            let sandbox = self.create(&order.owner, None, spec).await?;
+            let sandbox = self.create(&request.owner, None, spec).await?;
             let made = tokio::select! {
-                made = self.make_spare(&sandbox, order, &key, &work) => made,
+                made = self.make_spare(&sandbox, request, &key, &work) => made,
                 () = self.shared.shutting_down() => Err(Error::ShuttingDown.into()),
             };
             // The id must be free before a new sandbox can have it. This fails if the spare has
@@ -194,7 +194,7 @@ impl Sandboxes {
             self.add_to_stock(&sandbox.id, made?)?;
             let elapsed = started.elapsed();
             tracing::info!(
-                purpose = order.purpose,
+                purpose = request.purpose,
                 ?elapsed,
                 "a spare sandbox is ready"
             );
@@ -204,9 +204,9 @@ impl Sandboxes {
     }
 
     /// A spare that does not fit in its owner's quota would be removed as soon as it was made.
-    async fn has_quota_for_spare(&self, order: &Order) -> Result<bool, Error> {
-        let room = self.shared.disk_room(&order.owner).await?;
-        Ok(room.is_none_or(|room| (room >> 20) >= order.spec.ram_mib))
+    async fn has_quota_for_spare(&self, request: &SpareRequest) -> Result<bool, Error> {
+        let room = self.shared.disk_room(&request.owner).await?;
+        Ok(room.is_none_or(|room| (room >> 20) >= request.spec.ram_mib))
     }
 
     /// How many more spares with this key there should be.
@@ -224,7 +224,7 @@ impl Sandboxes {
     async fn make_spare<T, E, F>(
         &self,
         sandbox: &Arc<Sandbox>,
-        order: &Order,
+        request: &SpareRequest,
         key: &str,
         work: impl Fn(Lease) -> F,
     ) -> Result<ScratchFolder, E>
@@ -252,8 +252,8 @@ impl Sandboxes {
         let record = Record {
             id: sandbox.id.clone(),
             machine_id: sandbox.spec.machine_id.clone(),
-            owner: order.owner.clone(),
-            purpose: order.purpose.clone(),
+            owner: request.owner.clone(),
+            purpose: request.purpose.clone(),
             key: key.into(),
             made: SystemTime::now(),
             result: serde_json::json!(result),
@@ -277,17 +277,17 @@ impl Sandboxes {
     /// with the result of the work that was done in it.
     pub async fn create_from_spare<T: DeserializeOwned>(
         &self,
-        order: &Order,
+        request: &SpareRequest,
     ) -> Result<Option<(Arc<Sandbox>, T)>, Error> {
         if !self.keeps_spares() {
             return Ok(None);
         }
         let mut spares = list(&self.shared);
-        spares.retain(|spare| spare.record.owner == order.owner);
+        spares.retain(|spare| spare.record.owner == request.owner);
         if spares.is_empty() {
             return Ok(None);
         }
-        let key = self.spare_key(order).await?;
+        let key = self.spare_key(request).await?;
         spares.retain(|spare| spare.record.key == key);
 
         for Spare { folder, record } in spares {
@@ -303,7 +303,7 @@ impl Sandboxes {
                 continue;
             }
 
-            let mut row = new_row(&order.owner, None, order.spec.clone());
+            let mut row = new_row(&request.owner, None, request.spec.clone());
             row.id = record.id;
             row.spec.machine_id = record.machine_id;
             let fill = move |_: &Spec, to: &Path| {

@@ -15,12 +15,12 @@ pub type CopySlot = tokio::sync::Mutex<Option<Result<ScratchFolder, Error>>>;
 
 /// A backup's right to a sandbox's disk as it was when the claim was made. Dropping the claim
 /// gives that right up.
-pub struct Claim {
+pub struct BackupClaim {
     sandbox: Arc<Sandbox>,
     slot: Arc<CopySlot>,
 }
 
-impl Claim {
+impl BackupClaim {
     pub(crate) fn new(sandbox: Arc<Sandbox>) -> Self {
         let slot = Arc::default();
         *sandbox.backup_claim.lock() = Arc::downgrade(&slot);
@@ -28,7 +28,7 @@ impl Claim {
     }
 
     /// Returns a folder with the sandbox's disks. For a sandbox with no machine these are links,
-    /// which take no room, so call [`Claim::replacement`] once they have been read.
+    /// which take no room, so call [`BackupClaim::replacement`] once they have been read.
     pub async fn open(&self) -> Result<ScratchFolder, Error> {
         if let Some(copy) = self.replacement().await? {
             return Ok(copy);
@@ -51,7 +51,7 @@ impl Claim {
     }
 
     /// Takes the copy that the sandbox has made, if it has made one. The links from
-    /// [`Claim::open`] may then have changed while they were read.
+    /// [`BackupClaim::open`] may then have changed while they were read.
     pub async fn replacement(&self) -> Result<Option<ScratchFolder>, Error> {
         self.slot.lock().await.take().transpose()
     }

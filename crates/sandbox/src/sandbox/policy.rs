@@ -11,7 +11,7 @@ use crate::spec::Spec;
 
 pub struct PolicyState {
     current: Mutex<Current>,
-    /// Held by the one [`Draft`].
+    /// Held by the one [`PolicyDraft`].
     drafting: tokio::sync::Mutex<()>,
     /// Signalled when the policy changes, and when one of the owner's secrets does.
     changes: watch::Sender<()>,
@@ -54,13 +54,13 @@ impl PolicyState {
 
 /// A copy of a sandbox's policy, to be changed and saved. A sandbox has one draft at a time, so
 /// take it before beginning a transaction.
-pub struct Draft<'a> {
+pub struct PolicyDraft<'a> {
     pub policy: Policy,
     sandbox: &'a Sandbox,
     _drafting: tokio::sync::MutexGuard<'a, ()>,
 }
 
-impl Draft<'_> {
+impl PolicyDraft<'_> {
     /// Stores the policy, and puts it into force.
     pub async fn save(self) -> Result<Policy, Error> {
         let tx = self.sandbox.shared.store.begin().await?;
@@ -106,9 +106,9 @@ impl Sandbox {
     }
 
     /// Waits until there is no other draft, and begins one.
-    pub async fn draft_policy(&self) -> Draft<'_> {
+    pub async fn draft_policy(&self) -> PolicyDraft<'_> {
         let drafting = self.policy.drafting.lock().await;
-        Draft {
+        PolicyDraft {
             policy: self.policy(),
             sandbox: self,
             _drafting: drafting,

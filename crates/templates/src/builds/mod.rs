@@ -19,7 +19,7 @@ use dormouse_base::{BuildId, UserId, now, random};
 use dormouse_gateway::Gateway;
 use dormouse_oci::Limits;
 use dormouse_sandbox::{Sandboxes, Sizes, Spec};
-use dormouse_store::{Named, Store, Table};
+use dormouse_store::{NamedRecord, Store, Table};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use tracing::Instrument;
@@ -37,7 +37,7 @@ const SERVER_STOPPED: &str = "the server stopped during the build; build again, 
     were done are not run again";
 
 /// A build's record, whose `name` is the build's id.
-pub type Build = Named<BuildRecord>;
+pub type Build = NamedRecord<BuildRecord>;
 
 /// What is stored of a build. A stored format: add fields with defaults, and change none.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -3,13 +3,13 @@
 use std::io::Read;
 
 use dormouse_image::squash;
-use dormouse_store::{Named, Table};
+use dormouse_store::{NamedRecord, Table};
 
 use super::Library;
 use crate::harnesses::{HarnessSpec, find_recipe};
 use crate::{Error, Progress, folder};
 
-pub type Harness = Named<HarnessSpec>;
+pub type Harness = NamedRecord<HarnessSpec>;
 
 impl Library {
     pub async fn harness(&self, name: &str) -> Result<Harness, Error> {

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 
 use dormouse_base::{UserId, check_name};
-use dormouse_store::{Named, Table};
+use dormouse_store::{NamedRecord, Table};
 
 use super::Library;
 use crate::spec::TemplateSpec;
@@ -38,7 +38,7 @@ impl Library {
         Ok(versions)
     }
 
-    async fn own_aliases(&self, owner: &UserId) -> Result<Vec<Named<String>>, Error> {
+    async fn own_aliases(&self, owner: &UserId) -> Result<Vec<NamedRecord<String>>, Error> {
         Ok(self.store.list(Table::Aliases, owner).await?)
     }
 
@@ -73,7 +73,7 @@ impl Library {
     }
 
     /// The aliases that a user may use, their own first. Each has the name of its template.
-    pub async fn aliases(&self, user: &UserId) -> Result<Vec<Named<String>>, Error> {
+    pub async fn aliases(&self, user: &UserId) -> Result<Vec<NamedRecord<String>>, Error> {
         let mut aliases = self.own_aliases(user).await?;
         if !self.is_operator(user) {
             aliases.extend(self.own_aliases(&self.operator).await?);

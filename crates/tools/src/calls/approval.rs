@@ -1,7 +1,7 @@
 //! Asks the user whether a call may be made, and withdraws questions that have become pointless.
 
 use dormouse_base::{CallId, ChatId, UserId, fault};
-use dormouse_chat::{Outcome, Topic};
+use dormouse_chat::{ApprovalTopic, Outcome};
 
 use super::question::{self, ALWAYS, ONCE};
 use super::record::{Call, CallError, Status, for_audit, set_status, target_of};
@@ -124,7 +124,7 @@ impl Calls {
         };
         let approvals = &self.conversations.approvals;
         let withdrawn = approvals
-            .withdraw(chat, Topic::Call, Some(approval), &Outcome::Expired)
+            .withdraw(chat, ApprovalTopic::Call, Some(approval), &Outcome::Expired)
             .await;
         if let Err(error) = withdrawn {
             tracing::warn!(call = %call.id, %error, "cannot withdraw an approval");

@@ -8,14 +8,14 @@ use dormouse_base::ApprovalId;
 use super::Calls;
 use super::question::{self, ONCE};
 use super::record::{Call, CallError, Status, set_status};
-use crate::reply::{Reader, Reply};
+use crate::reply::{Audience, Reply};
 use crate::tool::Output;
 
 impl Calls {
     /// Returns the reply's output if the caller may see it, after asking the owner if need be.
     pub(super) async fn release(&self, call: &mut Call, reply: Reply) -> Result<Output, CallError> {
         if let Some(message) = &reply.secret_message
-            && Reader::of(&call.spec.caller) == Reader::Agent
+            && Audience::of(&call.spec.caller) == Audience::Agent
         {
             self.ask_to_reveal(call, message).await?;
         }

@@ -13,7 +13,7 @@ use super::record::{
 use super::{Calls, log_status};
 use crate::connections::replaced_message;
 use crate::permission::ToolWithPermission;
-use crate::reply::{Reader, Reply};
+use crate::reply::{Audience, Reply};
 use crate::tool::{Effect, FailureMessage, Output};
 
 /// How long a caller has to come for a result before its agent is sent a message.
@@ -118,7 +118,7 @@ impl Calls {
         let input = &call.spec.input;
 
         if let Some(target) = target_of(call) {
-            let reader = Reader::of(caller);
+            let reader = Audience::of(caller);
             return self.connections.call(target, action, input, reader).await;
         }
         let Some(namespace) = self.catalog.builtin(&tool.namespace) else {

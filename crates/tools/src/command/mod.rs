@@ -15,7 +15,7 @@ use dormouse_store::CallFilter;
 use serde_json::{Value, json};
 
 use self::options::{Options, STDIN};
-pub use self::response::{Format, Printed, Shown};
+pub use self::response::{CommandOutput, CommandResponse, Format};
 use crate::calls::Call;
 use crate::error::Error;
 use crate::permission::ToolWithPermission;
@@ -101,10 +101,10 @@ impl Tools {
         words: &[String],
         key: Option<String>,
         files: BTreeMap<String, String>,
-    ) -> Result<Shown, Error> {
+    ) -> Result<CommandResponse, Error> {
         match self.run_command(caller, words, key, files).await {
             Err(Error::Invalid(mistake) | Error::Missing(mistake)) => {
-                Ok(Shown::usage_error(&mistake))
+                Ok(CommandResponse::usage_error(&mistake))
             }
             other => other,
         }
@@ -116,7 +116,7 @@ impl Tools {
         words: &[String],
         key: Option<String>,
         files: BTreeMap<String, String>,
-    ) -> Result<Shown, Error> {
+    ) -> Result<CommandResponse, Error> {
         if words.len() > MAX_WORDS {
             return Err(Error::Invalid(format!(
                 "a command may have {MAX_WORDS} words"
@@ -132,7 +132,11 @@ impl Tools {
         let parsed = Options::parse(&tool.tool.schema, line.rest, stdin.as_deref());
         if line.wants_help || parsed.as_ref().is_ok_and(|options| options.help) {
             let output = Output::new(help::detail(&tool), help::as_json(&tool));
-            return Ok(Shown::of_output("help", &output, line.help_format()));
+            return Ok(CommandResponse::of_output(
+                "help",
+                &output,
+                line.help_format(),
+            ));
         }
         let options = parsed.map_err(|error| Error::Invalid(help::with_example(&tool, &error)))?;
 
@@ -161,7 +165,7 @@ impl Tools {
         &self,
         caller: &ToolCaller,
         line: &CommandLine<'_>,
-    ) -> Result<Shown, Error> {
+    ) -> Result<CommandResponse, Error> {
         let tools = self.list(caller, line.namespace).await?;
         let text = match line.namespace {
             Some(_) => help::namespace_overview(&tools, caller.role),
@@ -179,7 +183,11 @@ impl Tools {
         }
 
         let output = Output::new(text, tools.iter().map(help::as_json).collect());
-        Ok(Shown::of_output("help", &output, line.help_format()))
+        Ok(CommandResponse::of_output(
+            "help",
+            &output,
+            line.help_format(),
+        ))
     }
 
     /// Calls a tool, and waits for its end for as long as the request says.
@@ -189,7 +197,7 @@ impl Tools {
         tool: ToolWithPermission,
         mut request: Request,
         format: Format,
-    ) -> Result<Shown, Error> {
+    ) -> Result<CommandResponse, Error> {
         // Approvals and the audit log show the arguments in the order of their keys.
         request.input.arguments.sort_all_objects();
         if tool.namespace == ASYNC {
@@ -201,7 +209,7 @@ impl Tools {
             let mut missing = schema::file_paths(&tool.tool.schema, &request.input);
             missing.retain(|path| !request.input.files.contains_key(path));
             if !missing.is_empty() {
-                return Ok(Shown::needing(missing));
+                return Ok(CommandResponse::needing(missing));
             }
         }
 
@@ -213,7 +221,7 @@ impl Tools {
         if call.spec.path != path {
             return Err(Error::invalid("that key has been used for another tool"));
         }
-        Ok(Shown::of_call(call, format))
+        Ok(CommandResponse::of_call(call, format))
     }
 
     /// Carries out `tools async wait` or `list`. These only look at calls, and are not stored.
@@ -223,7 +231,7 @@ impl Tools {
         tool: &ToolWithPermission,
         request: &Request,
         format: Format,
-    ) -> Result<Shown, Error> {
+    ) -> Result<CommandResponse, Error> {
         let input = &request.input;
         if let Err(error) = schema::validate(&tool.tool.schema, &input.arguments) {
             return Err(Error::Invalid(help::with_example(tool, &error)));
@@ -236,10 +244,14 @@ impl Tools {
         let seconds = input.number("timeout").or(request.wait);
         let wait = capped_wait(seconds.unwrap_or(DEFAULT_ASYNC_WAIT_SECONDS));
         let call = self.calls.follow(caller, &id, wait).await?;
-        Ok(Shown::of_call(call, format))
+        Ok(CommandResponse::of_call(call, format))
     }
 
-    async fn show_latest_calls(&self, caller: &ToolCaller, format: Format) -> Result<Shown, Error> {
+    async fn show_latest_calls(
+        &self,
+        caller: &ToolCaller,
+        format: Format,
+    ) -> Result<CommandResponse, Error> {
         let sandbox = caller.stored_sandbox();
         let filter = CallFilter {
             sandbox: Some(&sandbox),
@@ -249,7 +261,7 @@ impl Tools {
         let calls = self.calls(&caller.owner, filter, MAX_LISTED_CALLS).await?;
         let entries = calls.iter().map(describe_call).collect();
         let output = Output::list(entries, "You have made no call.");
-        Ok(Shown::of_output("list", &output, format))
+        Ok(CommandResponse::of_output("list", &output, format))
     }
 }
 
@@ -264,13 +276,13 @@ fn stdin_text(files: &BTreeMap<String, String>) -> Option<String> {
 }
 
 /// Asks the caller to send the command again with its stdin and its files.
-fn ask_for_stdin(tool: &ToolWithPermission, input: &Input) -> Result<Shown, Error> {
+fn ask_for_stdin(tool: &ToolWithPermission, input: &Input) -> Result<CommandResponse, Error> {
     if input.files.contains_key(STDIN) {
         return Err(Error::invalid("stdin must be UTF-8 text"));
     }
     let mut needed = schema::file_paths(&tool.tool.schema, input);
     needed.push(STDIN.to_owned());
-    Ok(Shown::needing(needed))
+    Ok(CommandResponse::needing(needed))
 }
 
 fn describe_call(call: &Call) -> Value {

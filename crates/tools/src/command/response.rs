@@ -27,18 +27,18 @@ pub enum Format {
 
 /// The answer to a request: a call with its result, or only something to print.
 #[derive(Default)]
-pub struct Shown {
+pub struct CommandResponse {
     pub call: Option<Arc<Call>>,
     /// The result as JSON, with its keys sorted.
     pub result: Value,
-    pub printed: Printed,
+    pub printed: CommandOutput,
     /// The paths of files with which the caller must send the request again. `-` is stdin.
     pub needs: Vec<String>,
 }
 
 /// What the `tools` command does in the guest.
 #[derive(Default)]
-pub struct Printed {
+pub struct CommandOutput {
     pub stdout: String,
     pub stderr: String,
     pub exit_code: i32,
@@ -46,7 +46,7 @@ pub struct Printed {
     pub files: Vec<(String, Vec<u8>)>,
 }
 
-impl Shown {
+impl CommandResponse {
     pub(super) fn needing(paths: Vec<String>) -> Self {
         Self {
             needs: paths,
@@ -59,10 +59,10 @@ impl Shown {
     }
 
     fn error(message: &str, exit_code: i32) -> Self {
-        let printed = Printed {
+        let printed = CommandOutput {
             stderr: format!("error: {message}\n"),
             exit_code,
-            ..Printed::default()
+            ..CommandOutput::default()
         };
         Self {
             printed,
@@ -72,7 +72,7 @@ impl Shown {
 
     pub(super) fn of_call(call: Arc<Call>, format: Format) -> Self {
         let error = call.spec.error.as_deref().unwrap_or_default();
-        let mut shown = match Status::of(&call) {
+        let mut response = match Status::of(&call) {
             Status::Asking => Self::of_open_call(&call, "waits for the user's approval", format),
             Status::Running => Self::of_open_call(&call, "is still running", format),
             Status::Done => Self::of_done_call(&call, format),
@@ -87,8 +87,8 @@ impl Shown {
                 Self::error(&message, EXIT_UNKNOWN)
             }
         };
-        shown.call = Some(call);
-        shown
+        response.call = Some(call);
+        response
     }
 
     fn of_open_call(call: &Call, progress: &str, format: Format) -> Self {
@@ -102,9 +102,9 @@ impl Shown {
         );
         let output = Output::new(text, json!({"handle": id, "status": call.status}));
 
-        let mut shown = Self::of_output(id, &output, format);
-        shown.printed.exit_code = EXIT_STILL_OPEN;
-        shown
+        let mut response = Self::of_output(id, &output, format);
+        response.printed.exit_code = EXIT_STILL_OPEN;
+        response
     }
 
     fn of_done_call(call: &Call, format: Format) -> Self {
@@ -118,7 +118,7 @@ impl Shown {
     /// Every result leaves through here. `label` becomes part of the paths of the saved files.
     pub(super) fn of_output(label: &str, output: &Output, format: Format) -> Self {
         let paths = paths_to_save_at(label, &output.files);
-        let mut printed = Printed::default();
+        let mut printed = CommandOutput::default();
         for (path, file) in paths.iter().zip(&output.files) {
             printed.files.push((path.clone(), file.content.clone()));
         }
@@ -148,7 +148,7 @@ impl Shown {
     }
 }
 
-impl Printed {
+impl CommandOutput {
     /// An empty line is left out.
     fn print_line(&mut self, line: &str) {
         if !line.is_empty() {
@@ -193,15 +193,15 @@ mod tests {
     fn a_json_result_is_printed_with_sorted_keys() {
         let mut output = Output::new("", json!({"z": {"y": 1, "x": 2}, "a": 3}));
         output.files.push(File::new("f", Vec::new()));
-        let shown = Shown::of_output("h1", &output, Format::Json);
+        let response = CommandResponse::of_output("h1", &output, Format::Json);
         let expected = r#"{"a":3,"files":["/tmp/tools-h1/f"],"z":{"x":2,"y":1}}"#;
-        assert_eq!(shown.printed.stdout.trim_end(), expected);
+        assert_eq!(response.printed.stdout.trim_end(), expected);
     }
 
     #[test]
     fn a_list_is_printed_with_sorted_keys() {
         let output = Output::list(vec![json!({"z": 1, "a": 2})], "");
-        let shown = Shown::of_output("h1", &output, Format::Text);
-        assert_eq!(shown.printed.stdout.trim_end(), r#"{"a":2,"z":1}"#);
+        let response = CommandResponse::of_output("h1", &output, Format::Text);
+        assert_eq!(response.printed.stdout.trim_end(), r#"{"a":2,"z":1}"#);
     }
 }

@@ -12,7 +12,7 @@ use super::{Connections, Target};
 use crate::error::Error;
 use crate::mail;
 use crate::mcp::Session;
-use crate::reply::{ConnectionError, Reader, Reply};
+use crate::reply::{Audience, ConnectionError, Reply};
 use crate::tool::{FailureMessage, Input};
 
 /// How long the vault waits for a code to come by mail.
@@ -23,7 +23,7 @@ struct Request<'a> {
     target: Target<'a>,
     action: &'a str,
     input: &'a Input,
-    reader: Reader,
+    reader: Audience,
 }
 
 /// What came of sending a request once.
@@ -70,7 +70,7 @@ impl Connections {
         target: Target<'_>,
         action: &str,
         input: &Input,
-        reader: Reader,
+        reader: Audience,
     ) -> Result<Reply, FailureMessage> {
         let request = Request {
             target,
@@ -186,7 +186,7 @@ impl Connections {
             name,
             identity: &identity,
         };
-        self.call(target, "code", input, Reader::Owner).await
+        self.call(target, "code", input, Audience::Owner).await
     }
 }
 
@@ -200,7 +200,7 @@ async fn call_mcp_server(
     let arguments = &request.input.arguments;
     let output = session.call(action, arguments, spec.timeout()).await?;
 
-    if request.reader == Reader::Agent && spec.relays_mail(request.target.name, action) {
+    if request.reader == Audience::Agent && spec.relays_mail(request.target.name, action) {
         return Ok(mail::relayed::screened(output, action, arguments).await);
     }
     Ok(Reply::from(output))

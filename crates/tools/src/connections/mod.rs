@@ -33,7 +33,7 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 pub use self::offers::offers;
-pub(crate) use self::setup::Addition;
+pub(crate) use self::setup::ConnectionRequest;
 use self::sign_in::SignIn;
 use self::spec::Spec;
 use crate::error::Error;

@@ -18,7 +18,7 @@ const MAX_TIMEOUT_SECONDS: u64 = 3600;
 const MAX_KEY_BYTES: usize = 8192;
 
 /// A request to add a connection.
-pub(crate) struct Addition {
+pub(crate) struct ConnectionRequest {
     pub new: NewConnection,
     /// The rules in `new.allow`, parsed.
     pub allow: Vec<Rule>,
@@ -35,13 +35,13 @@ impl Connections {
         grants: &Grants,
         owner: &UserId,
         name: &str,
-        addition: Addition,
+        request: ConnectionRequest,
     ) -> Result<(api::Connection, Option<String>), Error> {
-        let mut new = addition.new;
+        let mut new = request.new;
         offers::apply(&mut new)?;
-        check_settings(&new, &addition.allow)?;
+        check_settings(&new, &request.allow)?;
         self.check_count(owner, name).await?;
-        let spec = self.new_spec(owner, name, &new, addition.allow).await?;
+        let spec = self.new_spec(owner, name, &new, request.allow).await?;
 
         let session = self.slot(owner, name).lock_owned().await;
         let mut locked = Locked {
@@ -56,7 +56,7 @@ impl Connections {
         locked.seal(Credential::ClientSecret, client_secret).await?;
 
         let replaced = self.find(owner, name).await?;
-        if replaced.is_some() || addition.replaces_builtin {
+        if replaced.is_some() || request.replaces_builtin {
             grants.revoke(owner, name).await?;
         }
         locked.save().await?;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::imap::{MAX_MESSAGE_BYTES, Mailbox, quote};
 use super::{holds_secret, message, screen};
-use crate::reply::{ConnectionError, Reader};
+use crate::reply::{Audience, ConnectionError};
 use crate::tool::{Input, Output};
 
 const DEFAULT_LIMIT: u64 = 20;
@@ -27,18 +27,18 @@ pub async fn list(
     mailbox: &mut Mailbox,
     folder: &str,
     input: &Input,
-    reader: Reader,
+    reader: Audience,
 ) -> Result<Output, ConnectionError> {
     let query = search_query(input)?;
     let limit = input.number("limit").unwrap_or(DEFAULT_LIMIT);
     let limit = usize::try_from(limit.min(MAX_LIMIT)).unwrap_or_default();
 
     let entries = match reader {
-        Reader::Owner => {
+        Audience::Owner => {
             let headers = mailbox.search_headers(folder, &query, limit).await?;
             headers.iter().map(entry_for_owner).collect()
         }
-        Reader::Agent => {
+        Audience::Agent => {
             mailbox.examine(folder).await?;
             screened_entries(mailbox, &query, input, limit).await?
         }

@@ -22,7 +22,7 @@ pub use self::account::{Account, Login, Secret};
 use self::folder::INBOX;
 use self::imap::Mailbox;
 pub use self::tools::tools;
-use crate::reply::{ConnectionError, Reader, Reply};
+use crate::reply::{Audience, ConnectionError, Reply};
 use crate::tool::Input;
 
 /// The usual name of a mail connection, under which the tools are listed until there is one.
@@ -52,7 +52,7 @@ pub async fn call(
     login: &Login<'_>,
     action: &str,
     input: &Input,
-    reader: Reader,
+    reader: Audience,
     timeout: Duration,
 ) -> Result<Reply, ConnectionError> {
     if action == "send" {
@@ -70,7 +70,7 @@ async fn call_imap(
     login: &Login<'_>,
     action: &str,
     input: &Input,
-    reader: Reader,
+    reader: Audience,
     timeout: Duration,
 ) -> Result<Reply, ConnectionError> {
     let folder = input.maybe("folder").unwrap_or(INBOX);
@@ -99,10 +99,10 @@ async fn read(
     folder: &str,
     uid: u64,
     input: &Input,
-    reader: Reader,
+    reader: Audience,
 ) -> Result<Reply, ConnectionError> {
     let bytes = mailbox.fetch_message(folder, uid).await?;
-    let is_withheld = reader == Reader::Agent && holds_secret(&bytes).await;
+    let is_withheld = reader == Audience::Agent && holds_secret(&bytes).await;
     if is_withheld && !input.flag("reveal") {
         return Ok(Reply::from(message::withheld(uid, &bytes)));
     }

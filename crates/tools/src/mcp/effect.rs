@@ -18,13 +18,13 @@ const CHANGES: &str = "and or then create update add set mark edit write run exe
 
 /// How a server names its tools.
 #[derive(Clone, Copy)]
-pub enum Naming {
+pub enum NamingStyle {
     VerbFirst,
     /// Every name starts with the same word, as in `notion-search`.
     Prefixed,
 }
 
-impl Naming {
+impl NamingStyle {
     pub fn of(names: &[&str]) -> Self {
         let first_word = |name: &str| split_words(name).into_iter().next();
         let share_first_word = names
@@ -47,7 +47,7 @@ impl Naming {
 }
 
 /// The server's `hints` count, but not against a name that starts with sending, paying or deleting.
-pub fn guess(name: &str, naming: Naming, hints: &Value) -> Effect {
+pub fn guess(name: &str, naming: NamingStyle, hints: &Value) -> Effect {
     let words = split_words(name);
     if let Some(effect) = words.first().and_then(|word| risky_effect(word)) {
         return effect;
@@ -82,7 +82,7 @@ fn risky_effect(word: &str) -> Option<Effect> {
     }
 }
 
-fn names_only_reading(words: &[String], naming: Naming) -> bool {
+fn names_only_reading(words: &[String], naming: NamingStyle) -> bool {
     let mut possible_verbs = words.iter().take(naming.verb_positions());
     let reads = possible_verbs.any(|word| is_among(word, READS));
     let does_more = words
@@ -106,7 +106,7 @@ mod tests {
     }
 
     fn with_hints(name: &str, hints: Value) -> Effect {
-        guess(name, Naming::VerbFirst, &hints)
+        guess(name, NamingStyle::VerbFirst, &hints)
     }
 
     fn read_only(hint: bool) -> Value {
@@ -125,7 +125,7 @@ mod tests {
 
     #[test]
     fn the_verb_may_follow_a_servers_prefix() {
-        let effect = guess("notion-search", Naming::Prefixed, &json!({}));
+        let effect = guess("notion-search", NamingStyle::Prefixed, &json!({}));
         assert_eq!(effect, Effect::Read);
     }
 

@@ -5,7 +5,7 @@ use base64::prelude::BASE64_STANDARD;
 use dormouse_base::clip;
 use serde_json::{Value, json};
 
-use super::effect::{self, Naming};
+use super::effect::{self, NamingStyle};
 use crate::reply::ConnectionError;
 use crate::tool::{File, Output, Tool};
 
@@ -27,7 +27,7 @@ pub fn tools(list: &Value) -> Result<Vec<Tool>, ConnectionError> {
     }
 
     let names: Vec<&str> = entries.iter().map(name_of).collect();
-    let naming = Naming::of(&names);
+    let naming = NamingStyle::of(&names);
     let mut tools: Vec<Tool> = entries
         .iter()
         .filter_map(|entry| tool(entry, naming))
@@ -41,7 +41,7 @@ fn name_of(entry: &Value) -> &str {
     entry["name"].as_str().unwrap_or_default()
 }
 
-fn tool(entry: &Value, naming: Naming) -> Option<Tool> {
+fn tool(entry: &Value, naming: NamingStyle) -> Option<Tool> {
     let name = name_of(entry);
     if !is_usable_name(name) {
         return None;

@@ -15,7 +15,7 @@ use super::{LINK_SOCKET, disk_server, loop_device};
 use crate::console::Output;
 use crate::disk_errors::DiskErrors;
 use crate::folder::{Folder, PID_FILE};
-use crate::launch::Launched;
+use crate::launch::LaunchedProcess;
 use crate::machine::{AfterSave, Control, Machine};
 use crate::process::{Process, Usage};
 use crate::record::{ContainerRecord, Record};
@@ -57,7 +57,7 @@ pub async fn adopt(
     if let Ok(log) = log {
         outputs.push(Output::vmm_log(log, disk_errors.of_disk_server()));
     }
-    let init = Launched {
+    let init = LaunchedProcess {
         process,
         folder,
         record,
@@ -84,7 +84,7 @@ impl Running {
 
 #[async_trait]
 impl Control for Running {
-    async fn connect(&self, vmm: &Launched, port: Port) -> io::Result<Box<dyn Pipe>> {
+    async fn connect(&self, vmm: &LaunchedProcess, port: Port) -> io::Result<Box<dyn Pipe>> {
         if port == Port::Spare {
             return Err(io::ErrorKind::Unsupported.into());
         }
@@ -100,13 +100,13 @@ impl Control for Running {
         self.container.cgroup.set_frozen(false).await
     }
 
-    async fn save(&self, _: &Launched, _: &Path, _: AfterSave) -> io::Result<()> {
+    async fn save(&self, _: &LaunchedProcess, _: &Path, _: AfterSave) -> io::Result<()> {
         Err(io::Error::other("the `container` driver cannot save RAM"))
     }
 
     /// A frozen file system would outlive a container that is killed, so it is only written out,
     /// with every writer stopped.
-    async fn hold_disk(&self, vmm: &Launched) -> io::Result<()> {
+    async fn hold_disk(&self, vmm: &LaunchedProcess) -> io::Result<()> {
         self.pause().await?;
         let init = vmm.process.pid;
         let device = self.container.device;
@@ -117,7 +117,7 @@ impl Control for Running {
         self.container.cgroup.usage()
     }
 
-    fn written(&self, _: &Launched) -> u64 {
+    fn written(&self, _: &LaunchedProcess) -> u64 {
         loop_device::bytes_written(self.container.device).unwrap_or_default()
     }
 

@@ -28,7 +28,7 @@ use crate::console::Output;
 use crate::disk_errors::DiskErrors;
 use crate::fingerprint::{self, Fingerprint};
 use crate::folder::{Folder, OUT};
-use crate::launch::{self, Launched};
+use crate::launch::{self, LaunchedProcess};
 use crate::machine::Machine;
 use crate::program::{Unconfinable, kernel_release, locate, own_files, series, version_of};
 use crate::ram::{self, BASE, Image, PAGES, STATE};
@@ -290,14 +290,14 @@ impl Driver for Firecracker {
 }
 
 /// Takes over a Firecracker that an earlier server has started.
-pub(crate) fn adopt(vmm: Launched) -> io::Result<Machine> {
+pub(crate) fn adopt(vmm: LaunchedProcess) -> io::Result<Machine> {
     let (machine, running) = attach(vmm)?;
     running.discard_output();
     Ok(machine)
 }
 
 /// Opens a Firecracker's folder and logs.
-fn attach(vmm: Launched) -> io::Result<(Machine, Running)> {
+fn attach(vmm: LaunchedProcess) -> io::Result<(Machine, Running)> {
     let out = vmm.folder.path(vmm.record.working_folder().join(OUT));
     let running = match Running::open(&out) {
         Ok(running) => running,

@@ -22,7 +22,7 @@ use tokio::net::UnixStream;
 use super::{API_SOCKET, VSOCK_SOCKET, api};
 use crate::console::RAM_FILE_IS_A_FOLDER;
 use crate::folder::{Folder, MAPPING, OUT};
-use crate::launch::Launched;
+use crate::launch::LaunchedProcess;
 use crate::machine::{AfterSave, Control};
 use crate::ram::{self, BASE, Image, Mapping, PAGES, STATE};
 use crate::spec::{Port, SPARE_VSOCK_PORT, SaveRam};
@@ -75,7 +75,7 @@ impl Running {
     }
 
     /// Loads `image`, and leaves the machine paused.
-    pub async fn load(&self, vmm: &Launched, image: &Image) -> io::Result<()> {
+    pub async fn load(&self, vmm: &LaunchedProcess, image: &Image) -> io::Result<()> {
         let snapshot = json!({
             "snapshot_path": STATE,
             "mem_backend": {"backend_type": "File", "backend_path": BASE},
@@ -109,7 +109,12 @@ impl Running {
     }
 
     /// Saves a paused machine in the cheapest way that works.
-    async fn snapshot(&self, vmm: &Launched, into: &Path, afterwards: AfterSave) -> io::Result<()> {
+    async fn snapshot(
+        &self,
+        vmm: &LaunchedProcess,
+        into: &Path,
+        afterwards: AfterSave,
+    ) -> io::Result<()> {
         self.discard_output();
         let Some(ram) = accessible_ram(vmm) else {
             return self.save_whole_file(vmm, into).await;
@@ -134,7 +139,7 @@ impl Running {
     /// Firecracker has no call for this. But it writes and syncs the state before it opens the file
     /// for the RAM, so it is given a folder for that. A release that works otherwise fails here,
     /// and its RAM is saved in full.
-    async fn save_state_alone(&self, vmm: &Launched, into: &Path) -> io::Result<()> {
+    async fn save_state_alone(&self, vmm: &LaunchedProcess, into: &Path) -> io::Result<()> {
         let Err(error) = self.create_snapshot("Full", OUT).await else {
             return Err(io::Error::other("Firecracker took a folder for its RAM"));
         };
@@ -145,7 +150,7 @@ impl Running {
     }
 
     /// Has Firecracker write the RAM itself, as a new base.
-    async fn save_whole_file(&self, vmm: &Launched, into: &Path) -> io::Result<()> {
+    async fn save_whole_file(&self, vmm: &LaunchedProcess, into: &Path) -> io::Result<()> {
         let last_base = vmm.folder.path(BASE);
         let ram_file = format!("{OUT}/{BASE}");
         if vmm.record.tracks_dirty_pages() && last_base.exists() {
@@ -168,7 +173,7 @@ impl Running {
     }
 
     /// Gives Firecracker a clone of `base` to write its changed pages over.
-    async fn provide_clone(&self, vmm: &Launched, base: &Path) -> io::Result<()> {
+    async fn provide_clone(&self, vmm: &LaunchedProcess, base: &Path) -> io::Result<()> {
         let from = base.to_owned();
         let to = self.out.path(BASE);
         let user = vmm.record.jail_user();
@@ -185,7 +190,7 @@ impl Running {
     }
 
     /// Moves a file that Firecracker has written out of its reach.
-    fn take_file(&self, vmm: &Launched, name: &str, into: &Path) -> io::Result<()> {
+    fn take_file(&self, vmm: &LaunchedProcess, name: &str, into: &Path) -> io::Result<()> {
         let path = into.join(name);
         fs::rename(self.out.path(name), &path)?;
         if !fs::symlink_metadata(&path)?.is_file() {
@@ -200,7 +205,7 @@ impl Running {
 }
 
 /// The guest's RAM, if its changed pages are to be copied straight out of the VMM, and can be.
-fn accessible_ram(vmm: &Launched) -> Option<Mapping> {
+fn accessible_ram(vmm: &LaunchedProcess) -> Option<Mapping> {
     if !vmm.record.maps_base || vmm.record.save != SaveRam::Changed {
         return None;
     }
@@ -215,7 +220,7 @@ fn accessible_ram(vmm: &Launched) -> Option<Mapping> {
 
 #[async_trait]
 impl Control for Running {
-    async fn connect(&self, _: &Launched, port: Port) -> io::Result<Box<dyn Pipe>> {
+    async fn connect(&self, _: &LaunchedProcess, port: Port) -> io::Result<Box<dyn Pipe>> {
         let port = match port {
             Port::Link => dormouse_link::VSOCK_PORT,
             Port::Spare => SPARE_VSOCK_PORT,
@@ -238,7 +243,12 @@ impl Control for Running {
         self.call("PATCH", "/vm", json!({"state": "Resumed"})).await
     }
 
-    async fn save(&self, vmm: &Launched, into: &Path, afterwards: AfterSave) -> io::Result<()> {
+    async fn save(
+        &self,
+        vmm: &LaunchedProcess,
+        into: &Path,
+        afterwards: AfterSave,
+    ) -> io::Result<()> {
         self.pause().await?;
         let saved = self.snapshot(vmm, into, afterwards).await;
         if saved.is_err() {

@@ -28,13 +28,13 @@ use crate::confine::AllowedPaths;
 use crate::console::Output;
 use crate::fingerprint::{self, Fingerprint};
 use crate::folder::Folder;
-use crate::launch::{self, Launched};
+use crate::launch::{self, LaunchedProcess};
 use crate::machine::Machine;
 use crate::program::{Unconfinable, locate, major_minor, output_of, own_files, series, version_of};
 use crate::ram::{BASE, Image};
 use crate::record::Record;
 use crate::seccomp::Substitution;
-use crate::spawn::Inherited;
+use crate::spawn::InheritedFd;
 use crate::spec::{MachineSpec, SaveRam};
 use crate::{Driver, Error, sparse};
 
@@ -142,7 +142,7 @@ impl Qemu {
         arguments.into_words()
     }
 
-    fn launch(&self, spec: &MachineSpec, start: Start<'_>) -> Result<Launched, Error> {
+    fn launch(&self, spec: &MachineSpec, start: Start<'_>) -> Result<LaunchedProcess, Error> {
         let folder = launch::prepare(spec)?;
         let mut inherited = stdout_and_sockets(spec, &folder)?;
         let mut allowed = launch::allowed_paths(spec);
@@ -208,7 +208,7 @@ impl Qemu {
     }
 }
 
-fn stdout_and_sockets(spec: &MachineSpec, folder: &Folder) -> io::Result<Vec<Inherited>> {
+fn stdout_and_sockets(spec: &MachineSpec, folder: &Folder) -> io::Result<Vec<InheritedFd>> {
     let stdout = std::fs::File::options().write(true).open("/dev/null")?;
     let mut inherited = vec![(stdout.into(), libc::STDOUT_FILENO)];
     for socket in [LINK, CONSOLE, MONITOR] {
@@ -288,14 +288,14 @@ impl Driver for Qemu {
 }
 
 /// Takes over a QEMU that an earlier server has started.
-pub(crate) async fn adopt(vmm: Launched) -> Machine {
+pub(crate) async fn adopt(vmm: LaunchedProcess) -> Machine {
     let (machine, _) = attach(vmm).await;
     machine
 }
 
 /// Connects to a QEMU's console and monitor. A socket that refuses belongs to a QEMU that has
 /// ended, which [`Machine::ended`] reports.
-async fn attach(vmm: Launched) -> (Machine, Running) {
+async fn attach(vmm: LaunchedProcess) -> (Machine, Running) {
     let mut outputs = Vec::new();
     if let Ok(console) = CONSOLE.connect(&vmm.folder).await {
         outputs.push(Output::console(console));

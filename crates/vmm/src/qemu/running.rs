@@ -17,7 +17,7 @@ use super::monitor::Monitor;
 use super::sockets::{LINK, SPARE};
 use crate::Pipe;
 use crate::folder::OUT;
-use crate::launch::Launched;
+use crate::launch::LaunchedProcess;
 use crate::machine::{AfterSave, Control};
 use crate::ram::{self, BASE, Image, Mapping, PAGES, STATE, STREAM};
 use crate::spec::{Port, SaveRam};
@@ -35,7 +35,7 @@ pub struct Running {
 
 #[async_trait]
 impl Control for Running {
-    async fn connect(&self, vmm: &Launched, port: Port) -> io::Result<Box<dyn Pipe>> {
+    async fn connect(&self, vmm: &LaunchedProcess, port: Port) -> io::Result<Box<dyn Pipe>> {
         let socket = match port {
             Port::Link => LINK,
             Port::Spare => SPARE,
@@ -59,7 +59,7 @@ impl Control for Running {
         Ok(())
     }
 
-    async fn save(&self, vmm: &Launched, into: &Path, _: AfterSave) -> io::Result<()> {
+    async fn save(&self, vmm: &LaunchedProcess, into: &Path, _: AfterSave) -> io::Result<()> {
         // QEMU goes on reading the link into guest RAM while it is paused, until it has seen the
         // link's end.
         self.monitor.poll("query-chardev", is_link_closed).await?;
@@ -94,7 +94,7 @@ impl Running {
     }
 
     /// The guest's RAM, if its changed pages are to be copied straight out of QEMU, and can be.
-    async fn accessible_ram(&self, vmm: &Launched) -> Option<Mapping> {
+    async fn accessible_ram(&self, vmm: &LaunchedProcess) -> Option<Mapping> {
         if vmm.record.save == SaveRam::Full {
             return None;
         }
@@ -107,7 +107,7 @@ impl Running {
     }
 
     /// Asks QEMU where in its own memory the guest's RAM is.
-    async fn find_ram(&self, vmm: &Launched) -> io::Result<Mapping> {
+    async fn find_ram(&self, vmm: &LaunchedProcess) -> io::Result<Mapping> {
         let board = Board::of_guest();
         let command = json!({"command-line": format!("gpa2hva {:#x}", board.probe_address)});
         let answer = self.monitor.call("human-monitor-command", command).await?;
@@ -122,7 +122,7 @@ impl Running {
     }
 
     /// Saves everything but RAM. Despite its name, the command needs no Xen.
-    async fn save_devices(&self, vmm: &Launched, into: &Path) -> io::Result<()> {
+    async fn save_devices(&self, vmm: &LaunchedProcess, into: &Path) -> io::Result<()> {
         let file = format!("{OUT}/{STATE}");
         let arguments = json!({"filename": file, "live": false});
         self.monitor
@@ -180,7 +180,7 @@ impl Running {
     /// QEMU is waiting on.
     pub async fn load(
         &self,
-        vmm: &Launched,
+        vmm: &LaunchedProcess,
         image: &Image,
         incoming: UnixStream,
     ) -> io::Result<()> {

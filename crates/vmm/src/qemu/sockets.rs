@@ -8,7 +8,7 @@ use std::os::unix::net::UnixListener;
 use tokio::net::UnixStream;
 
 use crate::folder::Folder;
-use crate::spawn::Inherited;
+use crate::spawn::InheritedFd;
 
 #[derive(Clone, Copy)]
 pub struct Socket {
@@ -45,7 +45,7 @@ pub const INCOMING_FD: RawFd = 7;
 
 impl Socket {
     /// Makes the socket afresh, for QEMU to inherit.
-    pub fn bind(self, folder: &Folder) -> io::Result<Inherited> {
+    pub fn bind(self, folder: &Folder) -> io::Result<InheritedFd> {
         let path = folder.path(self.file);
         let _ = std::fs::remove_file(&path); // An earlier machine may have left one.
         Ok((UnixListener::bind(path)?.into(), self.fd))

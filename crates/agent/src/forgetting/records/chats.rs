@@ -5,11 +5,11 @@ use std::{fs, io, mem};
 use dormouse_base::{ChatId, write_private};
 use dormouse_chat::{Chat, ChatSpec, Error as ChatError, Harness};
 use dormouse_memory::{Error as MemoryError, Found, Pass, Survey};
-use dormouse_store::{EventRow, Specs};
+use dormouse_store::{EventRow, SpecTable};
 use serde_json::Value;
 use tokio::task::block_in_place;
 
-use super::Records;
+use super::RecordsPass;
 use crate::error::{Error, Result};
 use crate::forgetting::{fields, rewriting};
 
@@ -21,7 +21,7 @@ fn has_own_session(chat: &Chat) -> bool {
     matches!(chat.spec.harness, Harness::Acp(_))
 }
 
-impl Records<'_> {
+impl RecordsPass<'_> {
     /// Retires the session of each harness that has this memory.
     ///
     /// A session's briefing quotes notes and is in no log, so the session may know the text even if
@@ -129,9 +129,9 @@ impl Records<'_> {
         survey.add("chat", id, self.erase_in_title(&chat).await?);
         survey.add("chat", id, self.erase_in_last_words(&chat).await?);
         survey.add("model_steps", id, self.erase_in_steps(id).await?);
-        let in_approvals = self.erase_in_specs(Specs::Approvals, id).await?;
+        let in_approvals = self.erase_in_specs(SpecTable::Approvals, id).await?;
         survey.add("approvals", id, in_approvals);
-        let in_triggers = self.erase_in_specs(Specs::Triggers, id).await?;
+        let in_triggers = self.erase_in_specs(SpecTable::Triggers, id).await?;
         survey.add("automation", id, in_triggers);
         let in_files = block_in_place(|| self.erase_in_files(id)).map_err(MemoryError::Io)?;
         survey.merge(in_files);

@@ -8,7 +8,7 @@ mod chats;
 use dormouse_browser::Browsers;
 use dormouse_chat::AgentSpec;
 use dormouse_memory::{Eraser, Error as MemoryError, Found, MARK, Memory, Pass, Survey};
-use dormouse_store::{Principal, Specs, Table};
+use dormouse_store::{Principal, SpecTable, Table};
 use serde_json::Value;
 use tokio::task::block_in_place;
 
@@ -20,7 +20,7 @@ use crate::error::Result;
 ///
 /// Each `erase_in_…` method reports what it finds, and stores its changes unless this is a dry run.
 #[derive(Clone, Copy)]
-pub struct Records<'a> {
+pub struct RecordsPass<'a> {
     pub context: &'a Context,
     pub browsers: &'a Browsers,
     pub memory: &'a Memory,
@@ -28,7 +28,7 @@ pub struct Records<'a> {
     pub pass: Pass,
 }
 
-impl Records<'_> {
+impl RecordsPass<'_> {
     /// Erases in every kind of record.
     pub async fn erase(self) -> Result<Survey> {
         let mut survey = self.erase_in_calls().await?;
@@ -79,13 +79,13 @@ impl Records<'_> {
         }
 
         let end_user = self.memory.end_user.as_deref().unwrap_or_default();
-        let found = self.erase_in_specs(Specs::EndedCalls, end_user).await?;
+        let found = self.erase_in_specs(SpecTable::EndedCalls, end_user).await?;
         survey.add("calls", "the log of calls", found);
         Ok(survey)
     }
 
     /// Erases in a table's rows. `scope` is an end user for calls, and a chat for the others.
-    async fn erase_in_specs(self, table: Specs, scope: &str) -> Result<Found> {
+    async fn erase_in_specs(self, table: SpecTable, scope: &str) -> Result<Found> {
         let store = &self.context.store;
         let mut total = Found::default();
         for id in store.spec_ids(table, &self.memory.owner, scope).await? {
@@ -93,8 +93,8 @@ impl Records<'_> {
                 continue;
             };
             let found = block_in_place(|| match table {
-                Specs::EndedCalls => erase_in_call(self.eraser, &mut spec),
-                Specs::Approvals | Specs::Triggers => {
+                SpecTable::EndedCalls => erase_in_call(self.eraser, &mut spec),
+                SpecTable::Approvals | SpecTable::Triggers => {
                     erase_in_fields(self.eraser, &mut spec, EVENT_FIELDS)
                 }
             });

@@ -5,7 +5,7 @@ use agent_client_protocol_schema::v1::{
     SelectedPermissionOutcome,
 };
 use dormouse_base::ApprovalId;
-use dormouse_chat::{Approve, Event, Outcome, Question, Topic};
+use dormouse_chat::{ApprovalTopic, Approve, Event, Outcome, Question};
 use serde_json::Value;
 
 use super::error::{AcpError, Fault};
@@ -63,7 +63,7 @@ pub async fn respond_to_resolved(turn: &mut Turn<'_>) -> Result<(), Error> {
     let approvals = &turn.context.approvals;
     for (approval, request_id) in std::mem::take(&mut turn.process().permission_requests) {
         match approvals
-            .outcome(&turn.chat.id, Topic::Turn, &approval)
+            .outcome(&turn.chat.id, ApprovalTopic::Turn, &approval)
             .await?
         {
             Some(outcome) => respond(turn, request_id, &outcome),

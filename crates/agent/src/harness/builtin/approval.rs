@@ -1,7 +1,7 @@
 //! Asks a person to approve one of the model's calls, and waits for the answer.
 
 use dormouse_base::{ApprovalId, clip};
-use dormouse_chat::{Approve, Choice, Event, Outcome, Question, Topic};
+use dormouse_chat::{ApprovalTopic, Approve, Choice, Event, Outcome, Question};
 
 use super::AgentLoop;
 use super::tools::Action;
@@ -48,7 +48,7 @@ impl AgentLoop<'_, '_> {
             let chat = &self.turn.chat.id;
             if let Some(outcome) = context
                 .approvals
-                .outcome(chat, Topic::Turn, approval)
+                .outcome(chat, ApprovalTopic::Turn, approval)
                 .await?
             {
                 return Ok(outcome);

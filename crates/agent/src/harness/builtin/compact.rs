@@ -4,7 +4,7 @@
 
 use dormouse_base::{clip, tail};
 use dormouse_chat::Ending;
-use dormouse_model::{AMPLE_TOKENS, Answer, Incomplete, Message, Part, Prompt, Role};
+use dormouse_model::{AMPLE_TOKENS, Answer, IncompleteAnswer, Message, Part, Prompt, Role};
 
 use super::request::{RequestOutcome, Visibility};
 use super::{AgentLoop, tools};
@@ -56,7 +56,7 @@ enum Compaction {
 enum Summary {
     Written(String),
     /// The model answered, but not with a whole summary.
-    Incomplete(Incomplete),
+    Incomplete(IncompleteAnswer),
     /// The turn was cancelled, or the model's API failed.
     Ended(Ending),
 }
@@ -170,13 +170,15 @@ impl AgentLoop<'_, '_> {
             match self.ask_model(access, &prompt, Visibility::Hidden).await? {
                 RequestOutcome::Answered(answer) => match answer.whole_text() {
                     Ok(summary) => return Ok(Summary::Written(summary)),
-                    Err(Incomplete::OutOfTokens) if !is_limit_raised => max_tokens = AMPLE_TOKENS,
+                    Err(IncompleteAnswer::OutOfTokens) if !is_limit_raised => {
+                        max_tokens = AMPLE_TOKENS
+                    }
                     Err(reason) => return Ok(Summary::Incomplete(reason)),
                 },
                 RequestOutcome::Cancelled => return Ok(Summary::Ended(Ending::cancelled())),
                 // A small model refuses the higher limit.
                 RequestOutcome::Failed(_) | RequestOutcome::TooLong(_) if is_limit_raised => {
-                    return Ok(Summary::Incomplete(Incomplete::OutOfTokens));
+                    return Ok(Summary::Incomplete(IncompleteAnswer::OutOfTokens));
                 }
                 RequestOutcome::Failed(ending) => return Ok(Summary::Ended(ending)),
                 RequestOutcome::TooLong(_) if transcript.len() > MIN_TRANSCRIPT => {

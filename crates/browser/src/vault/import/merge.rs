@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use dormouse_api::vault::{ImportedLogins, RowProblem};
 use dormouse_base::new_id;
-use dormouse_store::Named;
+use dormouse_store::NamedRecord;
 
 use super::Export;
 use crate::vault::item::{Item, MAX_ORIGINS};
@@ -18,7 +18,7 @@ pub enum OnConflict {
     Replace,
 }
 
-pub struct Merged {
+pub struct MergeOutcome {
     pub report: ImportedLogins,
     /// The items to store, by id.
     pub changes: BTreeMap<String, Item>,
@@ -41,11 +41,15 @@ struct Identity {
 struct Merger {
     known: HashMap<Identity, Vec<Known>>,
     on_conflict: OnConflict,
-    merged: Merged,
+    merged: MergeOutcome,
 }
 
 /// Merges a file into a vault's items, each of which is named by its id.
-pub fn merge(stored: Vec<Named<Item>>, mut export: Export, on_conflict: OnConflict) -> Merged {
+pub fn merge(
+    stored: Vec<NamedRecord<Item>>,
+    mut export: Export,
+    on_conflict: OnConflict,
+) -> MergeOutcome {
     let mut merger = Merger::new(stored, on_conflict);
     for (row, login) in std::mem::take(&mut export.logins) {
         for problem in merger.add(row, login) {
@@ -75,9 +79,9 @@ impl Identity {
 }
 
 impl Merger {
-    fn new(stored: Vec<Named<Item>>, on_conflict: OnConflict) -> Self {
+    fn new(stored: Vec<NamedRecord<Item>>, on_conflict: OnConflict) -> Self {
         let mut known: HashMap<Identity, Vec<Known>> = HashMap::new();
-        for Named {
+        for NamedRecord {
             name: id,
             spec: item,
             ..
@@ -90,7 +94,7 @@ impl Merger {
                 row: None,
             });
         }
-        let merged = Merged {
+        let merged = MergeOutcome {
             report: ImportedLogins::default(),
             changes: BTreeMap::new(),
         };
@@ -112,7 +116,7 @@ impl Merger {
         let same_logins = self.known.entry(identity).or_default();
         same_logins.extend(nameless);
 
-        let Merged { report, changes } = &mut self.merged;
+        let MergeOutcome { report, changes } = &mut self.merged;
         if same_logins.is_empty() {
             let id = new_id('v');
             changes.insert(id.clone(), new.clone());

@@ -1,7 +1,7 @@
 //! Imports whole files, as password managers and spreadsheets write them.
 
 use dormouse_api::vault::ImportedLogins;
-use dormouse_store::Named;
+use dormouse_store::NamedRecord;
 use encoding_rs::{WINDOWS_1251, WINDOWS_1252};
 use proptest::prelude::*;
 
@@ -181,7 +181,7 @@ fn a_stored_login_that_lacks_its_user_name_is_completed() {
     let (stored, _) = import("url,password\na.test,one\n");
     let export =
         read(b"url,email,password\na.test,bo@mail.test,two\na.test,ada@mail.test,one\n").unwrap();
-    let old = Named {
+    let old = NamedRecord {
         name: "old".to_owned(),
         spec: stored[0].clone(),
         created_at: 0,

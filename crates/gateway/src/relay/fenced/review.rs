@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::remote::{Remote, RemoteError};
 use crate::fence::ci::{self, Change};
-use crate::fence::objects::{Entry, Format, Id, Keep, ObjectError, Objects};
+use crate::fence::objects::{Entry, Format, Id, KeptObjects, ObjectError, Objects};
 use crate::fence::push::Update;
 use crate::{BRANCH_PREFIX, CiFile, PushGuard, PushRefusal};
 
@@ -35,7 +35,7 @@ pub enum ReviewError {
 struct ObjectStore(Arc<Mutex<Objects>>);
 
 impl ObjectStore {
-    fn new(format: Format, keep: Keep) -> Self {
+    fn new(format: Format, keep: KeptObjects) -> Self {
         Self(Arc::new(Mutex::new(Objects::new(format, keep))))
     }
 
@@ -85,7 +85,7 @@ pub async fn review(
         .await?;
     check_branches(guard, &refs, updates).await?;
 
-    let trees = ObjectStore::new(remote.format, Keep::CommitsAndTrees);
+    let trees = ObjectStore::new(remote.format, KeptObjects::CommitsAndTrees);
     trees.add_pack(pack.clone()).await?;
     // The deltas of a thin pack are against the trees of the commits that it builds on.
     let parents = trees.run(|objects| Ok(objects.missing_parents())).await?;
@@ -180,7 +180,7 @@ async fn describe(remote: &Remote<'_>, pack: Bytes, changes: Vec<Change>) -> Vec
         new_ids.extend(change.after.as_ref().map(|entry| entry.id.clone()));
     }
 
-    let files = ObjectStore::new(remote.format, Keep::SmallFiles);
+    let files = ObjectStore::new(remote.format, KeptObjects::SmallFiles);
     if let Err(error) = files.add_pack(pack).await {
         tracing::warn!(%error, "cannot read the files of a push for its review");
     }

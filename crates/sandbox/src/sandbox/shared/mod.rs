@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
 use self::quota::Quotas;
-pub use self::quota::{DiskLimit, Room, SMALL_WRITE};
+pub use self::quota::{DiskLimit, QuotaReservation, SMALL_WRITE};
 use self::shapes::Shapes;
 pub use self::shapes::{PooledVm, ShapeSpec};
 use super::{GuestConnection, GuestListener, Hooks, MemorySync, Observer, Sandbox};

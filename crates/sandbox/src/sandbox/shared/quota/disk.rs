@@ -17,7 +17,7 @@ use crate::disk_usage::{self, DISK_OVERHEAD, PROMISED, read_number};
 use crate::error::Error;
 use crate::guest::Guest;
 use crate::layout::{self, DISK};
-use crate::metrics::Trouble;
+use crate::metrics::ProblemKind;
 use crate::plan::Request;
 use crate::sandbox::Sandbox;
 use crate::sandbox::shared::Shared;
@@ -232,7 +232,7 @@ impl Sandbox {
                 let _ = self.request(Request::Trim).await;
             }
             if self.has_outgrown_limit(size_at_wake) {
-                self.shared.metrics.count(Trouble::OverQuota);
+                self.shared.metrics.count(ProblemKind::OverQuota);
                 self.notify(STOPPED_OVER_QUOTA.into()).await;
                 let stop = Request::Sleep {
                     force: true,

@@ -111,7 +111,7 @@ impl Grace {
 
 /// Room that is set aside for a write. Drop it when the write is done.
 #[must_use]
-pub struct Room {
+pub struct QuotaReservation {
     _on_host: Option<Reservation>,
     _in_quota: Option<PendingWrite>,
 }
@@ -265,7 +265,11 @@ impl Shared {
     }
 
     /// Sets `bytes` aside, both on the host's disk and in the owner's quota.
-    pub async fn take_room(self: &Arc<Self>, owner: &UserId, bytes: u64) -> Result<Room, Error> {
+    pub async fn take_room(
+        self: &Arc<Self>,
+        owner: &UserId,
+        bytes: u64,
+    ) -> Result<QuotaReservation, Error> {
         let on_host = if bytes <= SMALL_WRITE {
             self.capacity.check_disk_floor()?;
             None
@@ -273,7 +277,7 @@ impl Shared {
             Some(self.capacity.reserve_disk(bytes)?)
         };
         let in_quota = self.charge(owner, bytes.max(1)).await?;
-        Ok(Room {
+        Ok(QuotaReservation {
             _on_host: on_host,
             _in_quota: in_quota,
         })

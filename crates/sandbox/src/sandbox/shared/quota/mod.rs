@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 pub use self::disk::DiskLimit;
 use self::ledger::Account;
-pub use self::ledger::{Room, SMALL_WRITE};
+pub use self::ledger::{QuotaReservation, SMALL_WRITE};
 use super::Shared;
 use crate::error::Error;
 use crate::sandbox::Sandbox;
