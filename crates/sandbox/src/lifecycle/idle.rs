@@ -1,4 +1,4 @@
-//! Finds out whether a running sandbox has a reason to stay awake.
+//! Keeps a sandbox's idle timer, and finds out whether the sandbox has a reason to stay awake.
 
 use std::time::Duration;
 
@@ -30,6 +30,25 @@ pub struct Workload {
 }
 
 impl Task {
+    pub(super) fn idle_time(&self) -> Duration {
+        match self.sandbox.spec.idle_ms {
+            Some(millis) => Duration::from_millis(millis),
+            None => self.sandbox.shared.settings.idle,
+        }
+    }
+
+    /// Records a use of the sandbox, from which its idle time counts.
+    pub(super) fn restart_idle_timer(&mut self) {
+        self.sandbox.mark_used();
+        let next_idle_check = Instant::now() + self.idle_time();
+        let is_in_use = self.sandbox.is_leased();
+        if let Ok(running) = self.running() {
+            running.next_idle_check = next_idle_check;
+            running.had_command = false;
+            running.activity.restart(is_in_use);
+        }
+    }
+
     /// Looks at the workload as far as `request` needs, and waits for it as far as that allows.
     pub(super) async fn assess_workload(&mut self, request: Request) -> Workload {
         let idle_time = self.idle_time();

@@ -31,15 +31,17 @@ mod activity;
 mod backup;
 mod copy;
 mod delete;
+mod failure;
+mod freeze;
 mod idle;
 mod monitors;
 mod phase;
+mod resources;
 mod sleep;
 mod trim;
 mod wake;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use dormouse_link::message::{Mode, Process};
 use dormouse_vmm::Machine;
@@ -51,17 +53,12 @@ use self::activity::Activity;
 use self::idle::Workload;
 use self::phase::StoredPhase;
 use crate::capacity::Reservation;
-use crate::error::{Error, host_io};
-use crate::guest::Guest;
-use crate::layout::{self, RAM};
-use crate::metrics::ProblemKind;
+use crate::error::Error;
+use crate::layout;
 use crate::plan::{Ram, Request, Situation, Step, plan};
 use crate::sandbox::{Destination, Gate, Message, Reply, Sandbox};
 use crate::status::{Phase, State, Status};
 use crate::vm::Vm;
-
-/// How long a guest may take to flush its disk.
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Task {
     sandbox: Arc<Sandbox>,
@@ -367,191 +364,6 @@ impl Task {
         }
         woken
     }
-}
-
-// What the steps have in common.
-impl Task {
-    fn idle_time(&self) -> Duration {
-        match self.sandbox.spec.idle_ms {
-            Some(millis) => Duration::from_millis(millis),
-            None => self.sandbox.shared.settings.idle,
-        }
-    }
-
-    /// Records a use of the sandbox, from which its idle time counts.
-    fn restart_idle_timer(&mut self) {
-        self.sandbox.mark_used();
-        let next_idle_check = Instant::now() + self.idle_time();
-        let is_in_use = self.sandbox.is_leased();
-        if let Ok(running) = self.running() {
-            running.next_idle_check = next_idle_check;
-            running.had_command = false;
-            running.activity.restart(is_in_use);
-        }
-    }
-
-    fn has_machine(&self) -> bool {
-        matches!(self.resources, Resources::Machine(_))
-    }
-
-    fn has_saved_ram(&self) -> bool {
-        matches!(self.resources, Resources::SavedRam { .. })
-    }
-
-    fn running(&mut self) -> Result<&mut Running, Error> {
-        match &mut self.resources {
-            Resources::Machine(running) => Ok(running),
-            _ => Err(Error::Lost("the sandbox is not running".into())),
-        }
-    }
-
-    /// Makes `vm` the sandbox's machine, and starts the tasks that watch it.
-    fn hold_machine(&mut self, mut vm: Vm, ram: Reservation) {
-        let pid = vm.machine.pid();
-        self.sandbox
-            .status
-            .send_modify(|status| status.vmm_pid = Some(pid));
-        let activity = monitors::start(&self.sandbox, &mut vm);
-        self.resources = Resources::Machine(Box::new(Running {
-            vm,
-            ram,
-            next_idle_check: Instant::now(),
-            had_command: false,
-            activity,
-            waste_after_trim: 0,
-        }));
-    }
-
-    fn take_machine(&mut self) -> Option<Box<Running>> {
-        match std::mem::replace(&mut self.resources, Resources::Nothing) {
-            Resources::Machine(running) => Some(running),
-            other => {
-                self.resources = other;
-                None
-            }
-        }
-    }
-
-    /// Records that the folder has saved RAM. Its expiry counts from when the image was made,
-    /// which may have been under an earlier server.
-    fn hold_saved_ram(&mut self) {
-        let age = match layout::modified_at(&self.sandbox.folder.join(RAM)) {
-            Some(saved_at) => saved_at.elapsed().unwrap_or_default(),
-            None => Duration::ZERO,
-        };
-        let kept_for = if self.sandbox.spec.throwaway {
-            self.idle_time()
-        } else {
-            self.sandbox.shared.settings.cold_after
-        };
-        self.resources = Resources::SavedRam {
-            expires_at: Instant::now() + kept_for.saturating_sub(age),
-        };
-    }
-
-    /// Gives up the saved RAM, durably. Nothing may write to the disk before this has returned.
-    async fn retire_ram(&mut self) -> Result<(), Error> {
-        let folder = self.sandbox.folder.clone();
-        layout::retire_ram(&folder).map_err(Error::host)?;
-        if self.has_saved_ram() {
-            self.resources = Resources::Nothing;
-        }
-        if self.phase.is_provisional() {
-            return Ok(());
-        }
-        host_io(move || layout::sync(&folder)).await
-    }
-
-    /// Runs `work` that needs the guest, and that would otherwise go on waiting long after the
-    /// machine has ended.
-    async fn unless_machine_fails<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Error> {
-        let Resources::Machine(running) = &mut self.resources else {
-            return Ok(work.await);
-        };
-        let reason = tokio::select! {
-            biased;
-            output = work => return Ok(output),
-            reason = running.vm.failed() => reason,
-        };
-        self.fail(&reason).await;
-        Err(Error::Lost(format!("the sandbox stopped: {reason}")))
-    }
-
-    /// Has the guest do something that may need it to flush its disk. A delete cuts this short.
-    async fn with_guest<T>(
-        &mut self,
-        work: impl AsyncFnOnce(Guest) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let sandbox = self.sandbox.clone();
-        let vm = &mut self.running()?.vm;
-        tokio::select! {
-            result = vm.run_with_timeout(FLUSH_TIMEOUT, work) => result,
-            () = sandbox.deleted() => Err(sandbox.not_found()),
-        }
-    }
-
-    async fn sync_guest(&mut self) -> Result<(), Error> {
-        self.with_guest(async |guest| guest.sync().await).await
-    }
-
-    /// Stops the guest's processes and its disk, until [`Task::thaw`].
-    async fn freeze(&mut self) -> Result<(), Error> {
-        self.with_guest(async |guest| guest.freeze_with_disk().await)
-            .await
-    }
-
-    /// Lets a guest that was frozen run again, and sets its clock. If that cannot be done, the
-    /// sandbox has failed.
-    async fn thaw(&mut self) -> Result<(), Error> {
-        match self.try_thaw().await {
-            Ok(()) => Ok(()),
-            Err(error) => Err(self.fail_with(error).await),
-        }
-    }
-
-    async fn try_thaw(&mut self) -> Result<(), Error> {
-        let sandbox = self.sandbox.clone();
-        self.running()?.vm.resume().await?;
-        self.with_guest(async |guest| guest.configure(|| sandbox.identity()).await)
-            .await
-    }
-
-    /// Thaws the guest after a step that has failed with `cause`. If the cause is that the guest
-    /// is lost or being deleted, the sandbox fails instead.
-    async fn thaw_after_error(&mut self, cause: &Error) -> Result<(), Error> {
-        if matches!(cause, Error::Lost(_) | Error::NotFound(_)) {
-            return Err(self.fail_with(cause.clone()).await);
-        }
-        self.thaw().await
-    }
-
-    /// Fails the sandbox because of `error`, and returns the error that the caller should get.
-    async fn fail_with(&mut self, error: Error) -> Error {
-        self.fail(&error.to_string()).await;
-        if self.sandbox.is_being_deleted() {
-            return self.sandbox.not_found();
-        }
-        error
-    }
-
-    /// Ends the machine, if there is one, and moves to [`State::Failed`].
-    async fn fail(&mut self, reason: &str) {
-        let running = self.take_machine();
-        if let Some(running) = &running {
-            running.vm.machine.kill().await;
-        }
-        if !self.sandbox.is_being_deleted() {
-            tracing::warn!(%reason, "sandbox failed");
-            self.sandbox.shared.metrics.count(ProblemKind::Failed);
-            let mut status = Status::new(State::Failed);
-            status.failure = Some(reason.to_owned());
-            self.publish(status).await;
-        }
-        // A caller that finds the guest lost may look at the status next, so that changes first.
-        if let Some(running) = &running {
-            running.vm.guest.disconnect(reason);
-        }
-    }
 
     /// Stores a new status, and then shows it.
     async fn publish(&mut self, status: Status) {
@@ -575,10 +387,4 @@ fn log_decision(request: Request, step: Step) {
 /// Whether a process is a running command that a client is, or was, waiting for.
 fn is_command(process: &Process) -> bool {
     process.running && process.mode == Mode::Attached
-}
-
-/// Removes a half-written or retired RAM image, off the async threads.
-async fn discard_unpublished_ram(sandbox: &Sandbox) {
-    let folder = sandbox.folder.clone();
-    let _ = tokio::task::spawn_blocking(move || layout::discard_unpublished_ram(&folder)).await;
 }

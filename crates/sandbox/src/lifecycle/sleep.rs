@@ -6,7 +6,8 @@ use dormouse_link::message::Selector;
 use dormouse_vmm::AfterSave;
 use tokio::time::Instant;
 
-use super::{Task, discard_unpublished_ram, is_command};
+use super::resources::discard_unpublished_ram;
+use super::{Task, is_command};
 use crate::error::{Error, host_io};
 use crate::fault;
 use crate::guest::{Guest, KILL_GRACE, SIGKILL, SIGTERM};

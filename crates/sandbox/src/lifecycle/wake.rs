@@ -9,7 +9,8 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tokio::time::Instant;
 
 use super::phase::StoredPhase;
-use super::{Resources, Running, Task, discard_unpublished_ram};
+use super::resources::discard_unpublished_ram;
+use super::{Resources, Running, Task};
 use crate::capacity::Reservation;
 use crate::error::{Error, host_io};
 use crate::guest::Guest;
