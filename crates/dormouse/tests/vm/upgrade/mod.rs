@@ -26,7 +26,7 @@ const OUTSIDE_HOSTS: [&str; 5] = [
 
 /// The ids and dummy credentials that the old release handed out, and the events that it showed.
 static FACTS: LazyLock<Value> =
-    LazyLock::new(|| serde_json::from_str(include_str!("fixtures/upgrade/facts.json")).unwrap());
+    LazyLock::new(|| serde_json::from_str(include_str!("../fixtures/upgrade/facts.json")).unwrap());
 
 fn fact(name: &str) -> &'static str {
     FACTS[name].as_str().unwrap()
@@ -43,7 +43,7 @@ struct Upgraded {
 impl Upgraded {
     fn from_home() -> Self {
         Self::start(|host| {
-            let archive = include_bytes!("fixtures/upgrade/home.tar.gz");
+            let archive = include_bytes!("../fixtures/upgrade/home.tar.gz");
             host.write("home.tar.gz", archive);
             let unpack = args("--extract --file home.tar.gz --no-same-owner --directory home");
             Ran::of_command(host.program("tar").args(unpack)).ok();
@@ -52,7 +52,7 @@ impl Upgraded {
 
     fn from_backup() -> Self {
         Self::start(|host| {
-            let backup = include_bytes!("fixtures/upgrade/home.backup");
+            let backup = include_bytes!("../fixtures/upgrade/home.backup");
             host.write("home.backup", backup);
             host.run(&["restore", "home.backup"]).ok();
         })
@@ -63,7 +63,7 @@ impl Upgraded {
         let mut stand_ins = Command::new("/usr/bin/python3");
         stand_ins.args([
             "-c",
-            include_str!("fixtures/upgrade/outside.py"),
+            include_str!("../fixtures/upgrade/outside.py"),
             &outside_port.to_string(),
         ]);
         let outside = Daemon::start(&mut stand_ins, outside_port);
@@ -77,7 +77,7 @@ impl Upgraded {
         let mut prepare = host.program("/usr/bin/python3");
         prepare.args([
             "-c",
-            include_str!("fixtures/upgrade/prepare.py"),
+            include_str!("../fixtures/upgrade/prepare.py"),
             "home/dormouse.db",
             &preview_port.to_string(),
         ]);
