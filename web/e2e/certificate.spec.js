@@ -3,10 +3,14 @@
 
 import { PHONE, cli, expect, test } from "./phone.js";
 
-test("the app says what is wrong with the certificate, and what to do", async ({ device }) => {
+test("the app explains a failed certificate", async ({ device }) => {
   const phone = await device({ ...PHONE, ignoreHTTPSErrors: true, serviceWorkers: "block" });
-  await phone.page.goto(`${phone.network.url}/${new URL(await cli("pair")).hash}`);
-  await expect(phone.page.getByRole("alert")).toContainText(
+  const { page, network } = phone;
+  const pairingLink = new URL(await cli("pair"));
+
+  await page.goto(`${network.url}/${pairingLink.hash}`);
+
+  await expect(page.getByRole("alert")).toContainText(
     /certificate for app.test failed.*port 443 is open/,
   );
   await phone.look("certificate");

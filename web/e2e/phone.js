@@ -36,14 +36,34 @@ export async function cli(...args) {
   return stdout.trim();
 }
 
+/** Runs a command in a sandbox, and returns what it printed. */
+export function execIn(sandbox, ...command) {
+  return cli("exec", sandbox, "--", ...command);
+}
+
+/** Returns a chat as the server describes it now. */
+export function getChat(chat) {
+  return api("GET", `/api/v1/chats/${chat.id}`);
+}
+
+/** Sends a message through the API, so that no device takes part. */
+export function sendByApi(chat, text) {
+  return api("POST", `/api/v1/chats/${chat.id}/messages`, { text });
+}
+
 export async function eventsOf(chat, type) {
   const events = await api("GET", `/api/v1/chats/${chat.id}/events?follow=false`);
   return (events || []).filter((event) => event.type === type);
 }
 
+export async function userMessagesOf(chat) {
+  const events = await eventsOf(chat, "user_message");
+  return events.map(({ text }) => text);
+}
+
 export function untilIdle(chat) {
   const waitingTurns = async () => {
-    const { waiting } = await api("GET", `/api/v1/chats/${chat.id}`);
+    const { waiting } = await getChat(chat);
     return waiting;
   };
   return expect.poll(waitingTurns).toBe(0);
@@ -92,6 +112,10 @@ class Device {
     await this.box.fill(text);
     await this.button("Send").click();
     await expect(this.box).toHaveValue("");
+  }
+
+  async untilServiceWorkerReady() {
+    await this.page.evaluate(() => navigator.serviceWorker.ready);
   }
 
   /** Fakes the page's visibility, since a headless page is always visible. */
@@ -184,6 +208,13 @@ export const test = base.extend({
       network.close?.();
     }
     expect(faults).toEqual([]);
+  },
+  /** Makes devices as `device` does, and pairs them. */
+  pairedDevice: async ({ device }, use) => {
+    await use(async (kind) => {
+      const unpaired = await device(kind);
+      return unpaired.pair();
+    });
   },
   // eslint-disable-next-line no-empty-pattern
   push: async ({}, use) => {
