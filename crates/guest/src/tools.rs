@@ -19,7 +19,7 @@ use dormouse_link::message::{CALLER_HEADER, CALLER_VARIABLE, TOOLS_HOST};
 use rustix::mount::MountFlags;
 use serde_json::{Value, json};
 
-use crate::{mounts, platform, random};
+use crate::{mounts, random};
 
 pub const NAME: &str = "tools";
 const PROGRAM: &str = "/run/dormouse/tools";
@@ -51,9 +51,9 @@ pub fn install(program: OwnedFd) -> anyhow::Result<()> {
     fs::create_dir_all("/run/dormouse")?;
     File::create(PROGRAM)?;
     mounts::attach_over(program, PROGRAM)?;
-    if !platform::is_container() {
-        rustix::mount::mount_remount(PROGRAM, MountFlags::BIND | MountFlags::RDONLY, "")?;
-    }
+    // In a container the kernel refuses to clear a flag that the host has set. The host mounts this
+    // program with exactly these flags, so there the remount changes nothing.
+    rustix::mount::mount_remount(PROGRAM, MountFlags::BIND | MountFlags::RDONLY, "")?;
 
     let is_on_path = ["/usr/local/bin", "/usr/bin", "/bin"]
         .iter()
