@@ -1,7 +1,7 @@
 //! One memory: its state and its locks. Each file in this folder adds one group of operations.
 //!
-//! Locks are taken in this order: `init_lock`, `storage_lock`, `derive_lock`, and the repository's
-//! writer last.
+//! Locks are taken in this order: `init_lock`, `storage_lock`, `derive_lock`, the repository's
+//! writer, and `record_lock` last.
 
 mod briefing;
 mod browse;
@@ -77,6 +77,8 @@ pub struct Memory {
     compaction_lock: AsyncMutex<()>,
     /// The commit that the index is known to be at. Its lock is held while the index changes.
     indexed_head: AsyncMutex<String>,
+    /// Held while the record changes, so that no update is lost.
+    record_lock: AsyncMutex<()>,
 
     /// Limits the git processes that serve fetches.
     fetch_slots: Semaphore,
@@ -181,6 +183,7 @@ impl Memory {
             derive_lock: AsyncMutex::default(),
             compaction_lock: AsyncMutex::default(),
             indexed_head: AsyncMutex::default(),
+            record_lock: AsyncMutex::default(),
             fetch_slots: Semaphore::new(MAX_FETCHES),
             spool_slots: Arc::new(Semaphore::new(MAX_SPOOLS)),
             record: Mutex::new(record),
@@ -222,15 +225,17 @@ impl Memory {
         self.record.lock().clone()
     }
 
+    /// Changes the record. Nothing sees the change until it is durable.
     async fn update_record(&self, update: impl FnOnce(&mut Record)) -> Result<()> {
-        // Transactions run one at a time, so no update is lost.
-        let mut tx = self.store.begin().await?;
+        let _updating = self.record_lock.lock().await;
         let mut record = self.record();
         update(&mut record);
+
+        let mut tx = self.store.begin().await?;
         tx.update(Table::Memories, &self.owner, &self.id, &record)
             .await?;
-        *self.record.lock() = record;
         tx.commit().await?;
+        *self.record.lock() = record;
         Ok(())
     }
 
@@ -303,5 +308,76 @@ impl Memory {
             }
         }
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+    use std::time::Duration;
+
+    use async_trait::async_trait;
+    use sqlx::sqlite::SqliteConnectOptions;
+    use sqlx::{Connection, SqliteConnection};
+
+    use super::*;
+    use crate::settings::Allowance;
+
+    struct Unlimited;
+
+    #[async_trait]
+    impl Allowance for Unlimited {
+        async fn reserve(&self, _owner: &UserId, _bytes: u64) -> Result<Reservation> {
+            Ok(Box::new(()))
+        }
+    }
+
+    /// A memory that has a row in the database, and no repository.
+    async fn stored_memory(home: &Path) -> Memory {
+        let store = Store::open(home).await.unwrap();
+        let owner = store.operator().await.unwrap().id;
+        let id = MemoryId::from("memory");
+        let record = Record::default();
+        store
+            .insert(Table::Memories, &owner, &id, &record)
+            .await
+            .unwrap();
+
+        let settings = Settings {
+            folder: home.join("memory"),
+            storage: Storage::in_folder(home.join("storage")).unwrap(),
+            max_size: 1 << 20,
+            mirror_after: Duration::ZERO,
+            zone: TimeZone::UTC,
+            summariser: None,
+            allowance: Arc::new(Unlimited),
+        };
+        Memory::new(&id, &owner, record, Arc::new(settings), store)
+    }
+
+    /// Has each update of a memory break a constraint that is checked only at the commit.
+    async fn make_commits_fail(home: &Path) {
+        let options = SqliteConnectOptions::new().filename(home.join(dormouse_store::DATABASE));
+        let mut database = SqliteConnection::connect_with(&options).await.unwrap();
+        let trap = "CREATE TABLE trap (
+                        owner TEXT REFERENCES users (id) DEFERRABLE INITIALLY DEFERRED
+                    );
+                    CREATE TRIGGER spring AFTER UPDATE ON memories
+                    BEGIN INSERT INTO trap VALUES ('nobody'); END";
+        sqlx::raw_sql(trap).execute(&mut database).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_failed_commit_leaves_the_record_as_it_was() {
+        let home = tempfile::tempdir().unwrap();
+        let memory = stored_memory(home.path()).await;
+        let send = |record: &mut Record| record.sent.push("commit".to_owned());
+        memory.update_record(send).await.unwrap();
+        make_commits_fail(home.path()).await;
+
+        let updated = memory.update_record(|record| record.sent.clear()).await;
+
+        assert!(updated.is_err());
+        assert_eq!(memory.record().sent, ["commit"]);
     }
 }
