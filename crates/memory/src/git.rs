@@ -16,6 +16,8 @@ use tokio::process::{Child, Command};
 use crate::error::{Error, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(600);
+/// Git builds a whole diff before it prints any, and a few small trees can stand for billions of
+/// files.
 const MAX_RAM: u64 = 768 << 20;
 const MAX_STDOUT: u64 = 128 << 20;
 const MAX_STDERR: u64 = 1 << 20;
@@ -135,7 +137,7 @@ impl Git {
         self
     }
 
-    /// The command for use on a blocking thread, where none of this module's limits apply.
+    /// The command for use on a blocking thread. Start it with [`spawn_streaming`].
     pub fn into_std(self) -> std::process::Command {
         self.command.into_std()
     }
@@ -146,7 +148,9 @@ impl Git {
             .command
             .spawn()
             .context("cannot run git, which memory needs; install it")?;
-        limit_ram(&child);
+        if let Some(pid) = child.id() {
+            set_limit(pid, Resource::Data, MAX_RAM);
+        }
         if let Some(mut stdin) = child.stdin.take()
             && let Some(bytes) = self.input
         {
@@ -200,18 +204,26 @@ impl Git {
     }
 }
 
-/// Git builds a whole diff before it prints any, and a few small trees can stand for billions of
-/// files.
-fn limit_ram(child: &Child) {
-    let Some(pid) = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())) else {
+/// Starts a command from [`Git::into_std`], whose input or output the caller streams.
+///
+/// Git waits for the caller much of the time, so only its CPU time counts against the timeout.
+pub fn spawn_streaming(command: &mut std::process::Command) -> io::Result<std::process::Child> {
+    let child = command.spawn()?;
+    set_limit(child.id(), Resource::Data, MAX_RAM);
+    set_limit(child.id(), Resource::Cpu, TIMEOUT.as_secs());
+    Ok(child)
+}
+
+fn set_limit(pid: u32, resource: Resource, most: u64) {
+    let Some(pid) = Pid::from_raw(pid.cast_signed()) else {
         return;
     };
     let limit = Rlimit {
-        current: Some(MAX_RAM),
-        maximum: Some(MAX_RAM),
+        current: Some(most),
+        maximum: Some(most),
     };
     // This fails only if git has ended, or has a lower limit already.
-    let _ = prlimit(Some(pid), Resource::Data, limit);
+    let _ = prlimit(Some(pid), resource, limit);
 }
 
 async fn wait_for_output(mut child: Child, limit: u64) -> io::Result<Output> {

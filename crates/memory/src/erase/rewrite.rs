@@ -13,7 +13,7 @@ use fs_err as fs;
 use super::plan::Plan;
 use super::survey::{Found, Survey};
 use crate::error::Result;
-use crate::git::Git;
+use crate::git::{Git, spawn_streaming};
 use crate::repository::{MAIN, Quarantine, Repository, init_bare, quote, unquote};
 use crate::text;
 
@@ -75,14 +75,19 @@ fn list_objects(repository: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 fn import(export: Export, mut importer: Command) -> Result<Survey> {
-    let mut importer = importer.stdin(Stdio::piped()).spawn()?;
+    let mut importer = spawn_streaming(importer.stdin(Stdio::piped()))?;
     let input = importer.stdin.take().context("git has no input")?;
     let survey = export.filter_into(BufWriter::new(input));
 
     // If the import has failed, that is why the filter could not write.
     let imported = importer.wait_with_output()?;
     if !imported.status.success() {
-        let reason = text::printable(&imported.stderr);
+        // A git that is killed at its limit prints nothing.
+        let reason = if imported.stderr.is_empty() {
+            format!("git ended with {}", imported.status)
+        } else {
+            text::printable(&imported.stderr)
+        };
         return Err(anyhow!("cannot rewrite the history: {reason}").into());
     }
     survey
@@ -119,7 +124,7 @@ impl Export {
             "--reencode=no",
             MAIN,
         ]);
-        let git = git.into_std().stderr(Stdio::null()).spawn()?;
+        let git = spawn_streaming(git.into_std().stderr(Stdio::null()))?;
         Ok(Self { git, filter })
     }
 
@@ -308,4 +313,37 @@ fn write_data(output: &mut impl Write, data: &[u8]) -> io::Result<()> {
     writeln!(output, "data {}", data.len())?;
     output.write_all(data)?;
     writeln!(output)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    async fn repository_with_a_commit(folder: &Path) -> Repository {
+        let path = folder.join("repository.git");
+        init_bare(&path).unwrap();
+        let commit = format!("commit {MAIN}\ncommitter Ada <ada@test> 1 +0000\ndata 0\n\n");
+        let git = Git::new(&path, &["fast-import", "--quiet"]);
+        git.input(commit).run().await.unwrap();
+        Repository::open(path, 1 << 20)
+    }
+
+    #[tokio::test]
+    async fn the_export_runs_under_limits() {
+        let folder = tempfile::tempdir().unwrap();
+        let repository = repository_with_a_commit(folder.path()).await;
+        let plan = Arc::new(Plan::new(&[], &[], &BTreeSet::new()));
+
+        let export = Export::start(&repository, plan).await.unwrap();
+        // A process keeps its limits until it has been waited for.
+        let limits = fs::read_to_string(format!("/proc/{}/limits", export.git.id())).unwrap();
+        export.filter_into(io::sink()).unwrap();
+
+        for name in ["Max data size", "Max cpu time"] {
+            let line = limits.lines().find(|line| line.starts_with(name)).unwrap();
+            assert!(!line.contains("unlimited"), "{line}");
+        }
+    }
 }
