@@ -95,6 +95,19 @@ impl Secret {
             self.name
         ))
     }
+
+    /// A value that is not ASCII stays out of headers. Many servers would read it as Latin-1, and
+    /// could echo it in a form that no search finds.
+    fn does_not_fit_in_header(&self) -> Refusal {
+        if self.value.expose_secret().is_ascii() {
+            return self.does_not_fit();
+        }
+        Refusal::forbidden(format!(
+            "the secret {} is not ASCII, so it cannot stand in a header, except inside Basic \
+             credentials",
+            self.name
+        ))
+    }
 }
 
 /// The text of the `Authorization` header, if there is exactly one.
@@ -189,7 +202,8 @@ impl Swapper<'_> {
                 swapped = self.swap_in_basic(secret, text);
             }
             if let Some(swapped) = swapped {
-                *value = HeaderValue::try_from(swapped).map_err(|_| secret.does_not_fit())?;
+                *value =
+                    HeaderValue::try_from(swapped).map_err(|_| secret.does_not_fit_in_header())?;
                 value.set_sensitive(true);
                 has_swapped = true;
             }
@@ -238,5 +252,50 @@ impl Swapper<'_> {
             return None;
         }
         Some(text.replace(placeholder, value))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hyper::Request;
+
+    use super::*;
+
+    const PLACEHOLDER: &str = "the-placeholder";
+    const NOT_ASCII: &str = "mot-de-passe-à-moi";
+
+    /// Swaps [`NOT_ASCII`] into an `Authorization` header, and returns the new header.
+    fn swap_into(authorization: &str) -> Result<HeaderValue, Refusal> {
+        let secret = Secret {
+            name: "KEY".to_owned(),
+            hosts: Vec::new(),
+            placeholder: PLACEHOLDER.to_owned(),
+            value: SecretString::from(NOT_ASCII.to_owned()),
+            in_query: false,
+            fence: None,
+        };
+        let request = Request::get("/").header(AUTHORIZATION, authorization);
+        let (mut head, ()) = request.body(()).unwrap().into_parts();
+        swap(&mut head, std::iter::once(&secret), &mut Matcher::default())?;
+        Ok(head.headers[AUTHORIZATION].clone())
+    }
+
+    fn basic(password: &str) -> String {
+        let token = BASE64_STANDARD.encode(format!("ada:{password}"));
+        format!("Basic {token}")
+    }
+
+    #[test]
+    fn a_secret_that_is_not_ascii_is_refused_in_a_header_with_that_reason() {
+        let reason = swap_into(&format!("Bearer {PLACEHOLDER}"))
+            .unwrap_err()
+            .reason;
+        assert!(reason.contains("KEY is not ASCII"), "{reason}");
+    }
+
+    #[test]
+    fn a_secret_that_is_not_ascii_goes_in_basic_credentials() {
+        let header = swap_into(&basic(PLACEHOLDER)).unwrap();
+        assert_eq!(header.to_str().unwrap(), basic(NOT_ASCII));
     }
 }
