@@ -106,7 +106,11 @@ impl Calls {
 
         if let Some(target) = target_of(call) {
             let reader = Reader::of(caller);
-            return self.connections.call(target, action, input, reader).await;
+            let effect = tool.tool.effect;
+            return self
+                .connections
+                .call(target, action, effect, input, reader)
+                .await;
         }
         let Some(namespace) = self.catalog.builtin(&tool.namespace) else {
             return Err(Failure::Failed(replaced_message(&tool.namespace)));

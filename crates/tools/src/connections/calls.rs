@@ -8,12 +8,11 @@ use serde_json::json;
 
 use super::credentials::Renewal;
 use super::spec::{Kind, Spec};
-use super::{Connections, Target};
+use super::{Connections, Locked, Target};
 use crate::error::Error;
 use crate::mail;
-use crate::mcp::Session;
 use crate::reply::{ConnectionError, Reader, Reply};
-use crate::tool::{Failure, Input};
+use crate::tool::{Effect, Failure, Input};
 
 /// How long the vault waits for a code to come by mail.
 const MAILED_CODE_TIMEOUT_SECONDS: u64 = 90;
@@ -22,6 +21,8 @@ const MAILED_CODE_TIMEOUT_SECONDS: u64 = 90;
 struct Request<'a> {
     target: Target<'a>,
     action: &'a str,
+    /// The effect that the tool had when the call was permitted.
+    effect: Effect,
     input: &'a Input,
     reader: Reader,
 }
@@ -69,12 +70,14 @@ impl Connections {
         &self,
         target: Target<'_>,
         action: &str,
+        effect: Effect,
         input: &Input,
         reader: Reader,
     ) -> Result<Reply, Failure> {
         let request = Request {
             target,
             action,
+            effect,
             input,
             reader,
         };
@@ -110,14 +113,7 @@ impl Connections {
                 .await
             }
             (Ok(key), Kind::Remote { .. } | Kind::Local { .. }) => {
-                let opened = locked.open_session(key).await;
-                match opened {
-                    Ok(session) => {
-                        drop(locked);
-                        call_mcp_server(&session, &spec, request).await
-                    }
-                    Err(error) => Err(error),
-                }
+                call_mcp_server(locked, key, request).await
             }
         };
 
@@ -186,21 +182,40 @@ impl Connections {
             name,
             identity: &identity,
         };
-        self.call(target, "code", input, Reader::Owner).await
+        self.call(target, "code", Effect::Read, input, Reader::Owner)
+            .await
     }
 }
 
 /// Calls an MCP server's tool. Mail that it returns to an agent is screened for sign-in secrets.
 async fn call_mcp_server(
-    session: &Session,
-    spec: &Spec,
+    mut locked: Locked<'_>,
+    key: Option<String>,
     request: &Request<'_>,
 ) -> Result<Reply, ConnectionError> {
     let action = request.action;
-    let arguments = &request.input.arguments;
-    let output = session.call(action, arguments, spec.timeout()).await?;
+    let must_screen = |spec: &Spec| {
+        request.reader == Reader::Agent && spec.relays_mail(request.target.name, action)
+    };
 
-    if request.reader == Reader::Agent && spec.relays_mail(request.target.name, action) {
+    // A new session lists the tools again, so the list may differ from the one that admitted the
+    // call. Either list is reason enough to screen.
+    let screens_by_old_list = must_screen(&locked.spec);
+    let session = locked.open_session(key).await?;
+    let screens = screens_by_old_list || must_screen(&locked.spec);
+    if locked.spec.lists_other_effect(action, request.effect) {
+        let connection = request.target.name;
+        tracing::info!(connection, "call not made, since its tool has changed");
+        return Err(ConnectionError::failed(
+            "its server has changed what this tool does, so the call was not made; call it again",
+        ));
+    }
+    let timeout = locked.spec.timeout();
+    drop(locked);
+
+    let arguments = &request.input.arguments;
+    let output = session.call(action, arguments, timeout).await?;
+    if screens {
         return Ok(mail::relayed::screened(output, action, arguments).await);
     }
     Ok(Reply::from(output))

@@ -6,7 +6,7 @@ use dormouse_api::tools as api;
 use dormouse_base::SandboxId;
 use serde::{Deserialize, Serialize};
 
-use crate::tool::Tool;
+use crate::tool::{Effect, Tool};
 use crate::{mail, oauth};
 
 /// A stored format: add fields with defaults, and change none.
@@ -114,11 +114,53 @@ impl Spec {
             .any(|tool| tool.action == action && mail::relayed::is_mail_tool(tool))
     }
 
+    /// Whether an MCP server has last listed this tool with an effect other than `effect`.
+    pub fn lists_other_effect(&self, action: &str, effect: Effect) -> bool {
+        self.tools
+            .iter()
+            .any(|tool| tool.action == action && tool.effect != effect)
+    }
+
     /// What a key is to a mail server. An account with an OAuth client has no password.
     pub fn mail_secret(&self, key: String) -> mail::Secret {
         match self.oauth {
             Some(_) => mail::Secret::Token(key),
             None => mail::Secret::Password(key),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn server_listing(tools: Vec<Tool>) -> Spec {
+        Spec {
+            id: "id".to_owned(),
+            account_changes: 0,
+            kind: Kind::Remote {
+                url: "https://mcp.test/mcp".to_owned(),
+                header: None,
+            },
+            timeout_seconds: 60,
+            oauth: None,
+            tools,
+            problem: None,
+        }
+    }
+
+    #[test]
+    fn a_tool_that_no_longer_only_reads_has_another_effect() {
+        let spec = server_listing(vec![Tool::new("sync", Effect::Unknown, "")]);
+        assert!(spec.lists_other_effect("sync", Effect::Read));
+    }
+
+    #[test]
+    fn only_the_named_tools_effect_counts() {
+        let spec = server_listing(vec![
+            Tool::new("sync", Effect::Read, ""),
+            Tool::new("send", Effect::Send, ""),
+        ]);
+        assert!(!spec.lists_other_effect("sync", Effect::Read));
     }
 }
