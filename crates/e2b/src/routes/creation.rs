@@ -250,10 +250,31 @@ fn parse_memory(metadata: &Map, extras: &NewSandboxExtras) -> Result<MemoryOptio
         Some("false") => Ok(MemoryOptions {
             enabled: Some(false),
             credentials: false,
-            required: extras.memory,
+            required: false,
         }),
         Some(_) => Err(Error::invalid(format!(
             "`{MEMORY_KEY}` must be `true`, `false` or `credentials`"
         ))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn false_in_the_metadata_overrides_the_fields() {
+        let metadata = Map::from([(MEMORY_KEY.to_owned(), "false".to_owned())]);
+        let extras = NewSandboxExtras {
+            memory: true,
+            memory_credentials: true,
+            ..NewSandboxExtras::default()
+        };
+        let no_memory = MemoryOptions {
+            enabled: Some(false),
+            credentials: false,
+            required: false,
+        };
+        assert_eq!(parse_memory(&metadata, &extras).unwrap(), no_memory);
     }
 }
