@@ -51,7 +51,7 @@ pub struct Source {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct MemoryOptions {
     /// With `None`, only an end user's sandbox gets a memory. A sandbox made from a snapshot that
-    /// has a memory always gets one.
+    /// has a memory always gets one, so such a snapshot refuses `Some(false)`.
     pub enabled: Option<bool>,
     /// Whether the sandbox also gets credentials for the memory's mirror and observations.
     pub credentials: bool,
@@ -245,6 +245,12 @@ fn wants_memory(
     memory: MemoryOptions,
     end_user: Option<&EndUserId>,
 ) -> Result<bool> {
+    // The snapshot's disk holds a clone, so taking the grant away would not leave the memory out.
+    if memory.enabled == Some(false) && source.memory.is_some() {
+        return Err(Error::invalid(
+            "that snapshot holds a memory, so a sandbox made from it cannot go without one",
+        ));
+    }
     if !source.image.offline {
         return Ok(memory.enabled.unwrap_or(end_user.is_some()));
     }
@@ -258,6 +264,8 @@ fn wants_memory(
 
 #[cfg(test)]
 mod tests {
+    use dormouse_sandbox::MemoryGrant;
+
     use super::*;
 
     const UNSPECIFIED: MemoryOptions = MemoryOptions {
@@ -306,6 +314,22 @@ mod tests {
         let end_user = EndUserId::from("zoe");
         assert!(wants_memory(&Spec::default(), UNSPECIFIED, Some(&end_user)).unwrap());
         assert!(!wants_memory(&Spec::default(), UNSPECIFIED, None).unwrap());
+    }
+
+    #[test]
+    fn a_snapshot_with_a_memory_cannot_go_without_it() {
+        let snapshot = Spec {
+            memory: Some(MemoryGrant {
+                id: "memory".into(),
+                credentials: false,
+            }),
+            ..Spec::default()
+        };
+        let declined = MemoryOptions {
+            enabled: Some(false),
+            ..UNSPECIFIED
+        };
+        assert!(wants_memory(&snapshot, declined, None).is_err());
     }
 
     #[test]
