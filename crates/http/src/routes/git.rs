@@ -19,11 +19,11 @@ use base64::prelude::BASE64_STANDARD;
 use dormouse_http_common::auth::OwnMemory;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{header, query_values};
+use dormouse_http_common::task::run_to_end;
 use dormouse_memory::{Memory, Service};
 use futures_util::TryStreamExt;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio_util::io::ReaderStream;
-use tracing::Instrument;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -97,9 +97,7 @@ pub async fn exchange(memory: Arc<Memory>, service: &str, request: Request) -> R
 
 async fn push(memory: Arc<Memory>, request: GitRequest) -> Result<Body> {
     // In a task of its own, a merge is never left halfway.
-    let work = async move { memory.push(request).await };
-    let task = tokio::spawn(work.in_current_span());
-    let outcome = task.await.map_err(Error::invalid)?;
+    let outcome = run_to_end(async move { memory.push(request).await }).await?;
     Ok(Body::from(outcome?))
 }
 
