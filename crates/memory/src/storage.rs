@@ -1,6 +1,11 @@
 //! Where mirrors and observations go: an S3 bucket, or a folder.
 //!
 //! Nothing about the storage is taken from the environment.
+//!
+//! The bucket and its STS have an HTTP client of their own, and not the gateway's. The gateway
+//! guards addresses that users supply, while these are the operator's, and are often on loopback or
+//! a private network. Opening such an address in the guard would open it to users as well. The
+//! storage also trusts its own roots, may speak plain HTTP, and goes through no proxy.
 
 use std::fs::File;
 use std::io::Seek;

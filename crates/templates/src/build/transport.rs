@@ -1,5 +1,8 @@
 //! How a build reaches registries: as a sandbox would, through the gateway's address guard and the
 //! operator's map. A build blocks, so this module also turns async bodies into readers.
+//!
+//! Requests go through the gateway's pooled client. The exception is a registry that the operator
+//! names on loopback, which the guard would refuse: each request to it gets its own connection.
 
 use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
