@@ -11,6 +11,8 @@ pub struct Decoded {
     /// The text, with `\n` at the end of each line.
     pub text: String,
     encoding: &'static Encoding,
+    /// Whether some of the file's bytes are valid UTF-8 for a character outside ASCII.
+    has_multibyte_utf_8: bool,
 }
 
 impl Decoded {
@@ -20,6 +22,14 @@ impl Decoded {
             return None;
         }
         Some(self.encoding.name())
+    }
+
+    /// Whether the file was read in a code page although parts of it are multi-byte UTF-8.
+    ///
+    /// Such a file may be UTF-8 with a stray byte, and then the guess has garbled all of its text
+    /// outside ASCII. Most files in a multi-byte code page, such as GBK, have this look too.
+    pub fn may_be_garbled(&self) -> bool {
+        self.has_multibyte_utf_8 && self.guessed_encoding().is_some()
     }
 }
 
@@ -37,7 +47,12 @@ pub fn decode(bytes: &[u8]) -> Result<Decoded, NotText> {
         return Err(NotText);
     }
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    Ok(Decoded { text, encoding })
+    let has_multibyte_utf_8 = bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());
+    Ok(Decoded {
+        text,
+        encoding,
+        has_multibyte_utf_8,
+    })
 }
 
 /// The longest start of `text` that fits in `limit` bytes.
@@ -114,6 +129,7 @@ mod tests {
             let decoded = decode(&file).unwrap();
             assert_eq!(decoded.text, TEXT);
             assert_eq!(decoded.guessed_encoding(), None);
+            assert!(!decoded.may_be_garbled());
         }
     }
 
@@ -122,6 +138,13 @@ mod tests {
         let decoded = decode(&encoding_rs::mem::encode_latin1_lossy(TEXT)).unwrap();
         assert_eq!(decoded.text, TEXT);
         assert_eq!(decoded.guessed_encoding(), Some("windows-1252"));
+        assert!(!decoded.may_be_garbled());
+    }
+
+    #[test]
+    fn utf_8_with_a_stray_byte_may_be_garbled() {
+        let file = [TEXT.as_bytes(), b"caf\xE9\n".as_slice()].concat();
+        assert!(decode(&file).unwrap().may_be_garbled());
     }
 
     #[test]

@@ -6,6 +6,8 @@ use dormouse_api::process::{Pty, Size};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use tokio::sync::mpsc;
 
+use crate::output::notice;
+
 const DEFAULT_SIZE: Size = Size { cols: 80, rows: 24 };
 const CHUNK_BYTES: usize = 256 * 1024;
 
@@ -101,7 +103,14 @@ pub fn lines() -> mpsc::Receiver<String> {
 /// byte does not end a conversation.
 fn decode_line(bytes: &[u8]) -> String {
     let text = match dormouse_base::text::decode(bytes) {
-        Ok(decoded) => decoded.text,
+        Ok(decoded) => {
+            if let Some(encoding) = decoded.guessed_encoding() {
+                notice(format_args!(
+                    "a line is not UTF-8, and is read as {encoding}"
+                ));
+            }
+            decoded.text
+        }
         Err(_) => String::from_utf8_lossy(bytes).into_owned(),
     };
     text.trim_matches(['\r', '\n', '\u{FEFF}']).to_owned()

@@ -222,8 +222,13 @@ fn output_of(command: &[&str]) -> String {
 /// The text of a file. That is empty if the file is missing or is not text.
 fn read_text(path: &Path) -> String {
     let bytes = std::fs::read(path).unwrap_or_default();
-    let decoded = dormouse_base::text::decode(&bytes);
-    decoded.map(|decoded| decoded.text).unwrap_or_default()
+    let Ok(decoded) = dormouse_base::text::decode(&bytes) else {
+        return String::new();
+    };
+    if let Some(encoding) = decoded.guessed_encoding() {
+        tracing::warn!(path = %path.display(), encoding, "file's encoding guessed");
+    }
+    decoded.text
 }
 
 /// The folder that an environment variable names, or else its default in the user's home.

@@ -4,7 +4,7 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use dormouse_base::text::{NotText, decode};
+use dormouse_base::text::{Decoded, NotText, decode};
 pub use dormouse_store::specs::Skill;
 use serde::{Deserialize, Serialize};
 use tar::{Archive, Builder, EntryType, Header};
@@ -98,9 +98,9 @@ fn read_skill_md_head(tar: &[u8]) -> anyhow::Result<Vec<u8>> {
 
 /// Reads the start of a `SKILL.md`. A skill with no name of its own has its folder's.
 fn parse_metadata(head: &[u8], folder_name: &str) -> anyhow::Result<Metadata> {
-    let text = decode_head(head).context("cannot read SKILL.md")?;
+    let decoded = decode_head(head).context("cannot read SKILL.md")?;
     // Only the frontmatter is taken from this text, and a pasted no-break space there is a space.
-    let frontmatter = Frontmatter::parse(&text.replace(NO_BREAK_SPACE, " "))?;
+    let frontmatter = Frontmatter::parse(&decoded.text.replace(NO_BREAK_SPACE, " "))?;
 
     let name = frontmatter.name.as_deref().unwrap_or(folder_name);
     let name = name.trim().to_lowercase().replace(' ', "-");
@@ -113,21 +113,30 @@ fn parse_metadata(head: &[u8], folder_name: &str) -> anyhow::Result<Metadata> {
         "SKILL.md needs a `description` of up to {MAX_DESCRIPTION_CHARS} letters, which says when \
          to use the skill"
     );
+    ensure!(
+        description.is_ascii() || !decoded.may_be_garbled(),
+        "SKILL.md is only partly UTF-8, so its `description` could be misread; save the whole \
+         file as UTF-8"
+    );
+
+    if let Some(encoding) = decoded.guessed_encoding() {
+        tracing::warn!(skill = %name, encoding, "SKILL.md's encoding guessed");
+    }
     Ok(Metadata { name, description })
 }
 
-fn decode_head(head: &[u8]) -> Result<String, NotText> {
+fn decode_head(head: &[u8]) -> Result<Decoded, NotText> {
     // A long file may have been cut inside a letter, which would make Unicode pass for a code page.
     if head.len() == HEAD_BYTES {
         for dropped_bytes in 0..4 {
             if let Ok(decoded) = decode(&head[..HEAD_BYTES - dropped_bytes])
                 && decoded.guessed_encoding().is_none()
             {
-                return Ok(decoded.text);
+                return Ok(decoded);
             }
         }
     }
-    Ok(decode(head)?.text)
+    decode(head)
 }
 
 impl Frontmatter {
@@ -229,5 +238,25 @@ mod tests {
         head.resize(HEAD_BYTES - 1, b'x');
         head.push("é".as_bytes()[0]);
         assert_eq!(parse_metadata(&head, "x").unwrap().description, "Café");
+    }
+
+    #[test]
+    fn a_description_in_latin_1_is_read() {
+        let head = b"---\ndescription: Gr\xFC\xDFe aus dem Caf\xE9\n---\n\xE0 bient\xF4t\n";
+        let metadata = parse_metadata(head, "x").unwrap();
+        assert_eq!(metadata.description, "Grüße aus dem Café");
+    }
+
+    #[test]
+    fn a_description_in_utf_8_beside_a_stray_byte_is_refused() {
+        let head = b"---\ndescription: Caf\xC3\xA9\n---\ncaf\xE9\n";
+        let error = parse_metadata(head, "x").unwrap_err();
+        assert!(error.to_string().contains("partly UTF-8"), "{error}");
+    }
+
+    #[test]
+    fn mixed_encodings_are_accepted_below_the_frontmatter() {
+        let head = b"---\ndescription: Coffee\n---\ncaf\xC3\xA9\ncaf\xE9\n";
+        assert_eq!(parse_metadata(head, "x").unwrap().description, "Coffee");
     }
 }

@@ -49,6 +49,9 @@ pub struct Config {
     pub memory: Memory,
     pub speech: Speech,
     storage: memory::Storage,
+    /// The name of the file's code page, if it was not Unicode.
+    #[serde(skip)]
+    guessed_encoding: Option<&'static str>,
 }
 
 impl Config {
@@ -75,6 +78,11 @@ impl Config {
         let mut notices = Vec::new();
         if self.storage.is_unsigned() {
             notices.push("[storage] has no access_key_id, so requests to S3 are not signed".into());
+        }
+        if let Some(encoding) = self.guessed_encoding {
+            notices.push(format!(
+                "config.toml is not UTF-8, and is read as {encoding}"
+            ));
         }
         notices
     }
@@ -103,7 +111,15 @@ impl Config {
     fn read(path: &Path) -> anyhow::Result<Self> {
         let size = fs_err::metadata(path)?.len();
         ensure!(size <= MAX_FILE_BYTES, "it is over 1 MiB");
-        Self::parse(&text_file::decode_toml(&fs_err::read(path)?)?)
+
+        let decoded = text_file::decode_toml(&fs_err::read(path)?)?;
+        if let Some(encoding) = decoded.guessed_encoding {
+            tracing::warn!(path = %path.display(), encoding, "file's encoding guessed");
+        }
+        Ok(Self {
+            guessed_encoding: decoded.guessed_encoding,
+            ..Self::parse(&decoded.text)?
+        })
     }
 
     fn parse(text: &str) -> anyhow::Result<Self> {
@@ -196,7 +212,7 @@ mod tests {
         let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let latin1 = b"[sandbox]\ridle = 90 # caf\xE9";
         for bytes in [text.as_bytes(), &utf16, latin1] {
-            let config = Config::parse(&text_file::decode_toml(bytes).unwrap()).unwrap();
+            let config = Config::parse(&text_file::decode_toml(bytes).unwrap().text).unwrap();
             assert_eq!(config.sandbox.idle(), Duration::from_secs(90));
         }
     }
@@ -205,5 +221,29 @@ mod tests {
     fn a_duration_may_have_a_no_break_space() {
         let config = Config::parse("[sandbox]\nidle = '1m\u{A0}30s'").unwrap();
         assert_eq!(config.sandbox.idle(), Duration::from_secs(90));
+    }
+
+    fn load_bytes(bytes: &[u8]) -> anyhow::Result<Config> {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("config.toml");
+        fs_err::write(&path, bytes).unwrap();
+        Config::load(&path)
+    }
+
+    #[test]
+    fn a_guessed_encoding_is_named_in_a_notice() {
+        let config = load_bytes(b"# Gr\xFC\xDFe aus dem Caf\xE9\n# \xE0 bient\xF4t\n").unwrap();
+        let notice = "config.toml is not UTF-8, and is read as windows-1252";
+        assert_eq!(config.notices(), [notice]);
+    }
+
+    #[test]
+    fn a_file_that_could_be_misread_is_refused_by_name() {
+        let loaded = load_bytes(b"# caf\xE9\n[speech]\nvoice = 'Ren\xC3\xA9'\n");
+        let error = format!("{:#}", loaded.err().unwrap());
+        assert!(
+            error.contains("config.toml: it is only partly UTF-8"),
+            "{error}"
+        );
     }
 }
