@@ -12,7 +12,7 @@ use serde_json::Value;
 /// The fields of events, approvals and triggers that hold free text.
 pub const EVENT_FIELDS: &[&str] = &[
     "text", "title", "detail", "input", "output", "message", "failure", "name", "path", "patch",
-    "content",
+    "content", "entries",
 ];
 /// The fields of calls that hold free text. There, a `name` or a `path` is a tool's.
 const CALL_FIELDS: &[&str] = &["text", "arguments", "value", "error"];
@@ -136,9 +136,103 @@ pub fn erase_in_steps(eraser: &Eraser, steps: &mut [Value]) -> Found {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
+    use dormouse_api::event::Event;
     use serde_json::json;
+    use utoipa::{PartialSchema, ToSchema};
 
     use super::*;
+
+    /// The fields of events that are strings but not free text, and that forgetting leaves.
+    const NOT_FREE_TEXT: &[&str] = &[
+        // Ids, by which records refer to each other.
+        "id", "approval", "option", "image", "key", // Words that programs match on.
+        "kind", "state", "reason",
+        // A network rule, which is parsed again when its question is answered.
+        "rule",
+    ];
+
+    /// The names of the fields of events, at any depth, that take any string or any JSON.
+    fn text_fields_of_events() -> BTreeSet<String> {
+        let mut referenced = Vec::new();
+        <Event as ToSchema>::schemas(&mut referenced);
+        let components = json!(BTreeMap::from_iter(referenced));
+        let event = json!(<Event as PartialSchema>::schema());
+
+        let mut names = BTreeSet::new();
+        collect_text_fields("", &event, &components, &mut names);
+        names
+    }
+
+    /// Adds to `names` the fields in `schema` that can hold text. `field` has that schema.
+    fn collect_text_fields(
+        field: &str,
+        schema: &Value,
+        components: &Value,
+        names: &mut BTreeSet<String>,
+    ) {
+        let parts = ["oneOf", "anyOf", "allOf"]
+            .into_iter()
+            .find_map(|keyword| schema[keyword].as_array());
+
+        if let Some(reference) = schema["$ref"].as_str() {
+            let name = reference.trim_start_matches("#/components/schemas/");
+            let target = components.get(name).expect(reference);
+            collect_text_fields(field, target, components, names);
+        } else if let Some(parts) = parts {
+            for part in parts {
+                collect_text_fields(field, part, components, names);
+            }
+        } else if let Some(properties) = schema["properties"].as_object() {
+            for (name, property) in properties {
+                collect_text_fields(name, property, components, names);
+            }
+        } else if let Some(items) = schema.get("items") {
+            collect_text_fields(field, items, components, names);
+        } else if can_hold_text(schema) {
+            names.insert(field.to_owned());
+        }
+    }
+
+    /// Whether a schema with no parts allows more than numbers, booleans and fixed words.
+    fn can_hold_text(schema: &Value) -> bool {
+        if schema.get("enum").is_some() {
+            return false;
+        }
+        // A schema with no type allows any JSON.
+        let is_open = |kind: &Value| {
+            !matches!(
+                kind.as_str(),
+                Some("integer" | "number" | "boolean" | "null")
+            )
+        };
+        match &schema["type"] {
+            Value::Array(kinds) => kinds.iter().any(is_open),
+            kind => is_open(kind),
+        }
+    }
+
+    #[test]
+    fn every_text_field_of_an_event_is_classified() {
+        let mut unlisted = text_fields_of_events();
+        for name in EVENT_FIELDS.iter().chain(NOT_FREE_TEXT) {
+            unlisted.remove(*name);
+        }
+        assert!(
+            unlisted.is_empty(),
+            "`forget` would keep the text in {unlisted:?}: add each to EVENT_FIELDS, or to \
+             NOT_FREE_TEXT if it is an id or a fixed word"
+        );
+    }
+
+    #[test]
+    fn every_exempt_field_is_in_an_event() {
+        let fields = text_fields_of_events();
+        for name in NOT_FREE_TEXT {
+            assert!(fields.contains(*name), "no event has the field `{name}`");
+        }
+    }
 
     fn eraser_of_error() -> Eraser {
         Eraser::new(&["error".into()])
@@ -169,5 +263,13 @@ mod tests {
             json!({"type": "turn_ended", "reason": "error", "message": "an [forgotten]"})
         );
         assert_eq!(found.places, 1);
+    }
+
+    #[test]
+    fn a_plan_that_was_clipped_to_a_string_is_erased() {
+        let mut events = [json!({"type": "plan", "entries": r#"[{"content":"an error in…"#})];
+        erase_in_turn(&eraser_of_error(), &mut events);
+
+        assert_eq!(events[0]["entries"], r#"[{"content":"an [forgotten] in…"#);
     }
 }
