@@ -15,8 +15,27 @@ use crate::tool::{ASYNC, Caller, Effect, Namespace, Role, Tool, ToolGroup};
 use crate::{mail, names};
 
 const MAX_CONNECTION_NAME: usize = 40;
-/// Words that the `tools` command itself understands.
-const RESERVED_NAMES: [&str; 2] = [ASYNC, "help"];
+/// The names that no connection may have: the words that the `tools` command itself understands,
+/// and built-in namespaces that have never been free.
+///
+/// Do not add a new namespace here, since a user may already have a connection with its name. Such
+/// a connection takes the namespace's place.
+const RESERVED_NAMES: &[&str] = &[
+    ASYNC,
+    "help",
+    "account",
+    "agent_message",
+    "browser_guidance",
+    "cloud_browser",
+    "cloud_browser_scheduler",
+    "memory",
+    "notify",
+    "observations",
+    "schedule",
+    "speak",
+    "vault",
+    "web",
+];
 
 pub struct Catalog {
     builtin: Vec<Box<dyn Namespace>>,
@@ -55,10 +74,7 @@ impl Catalog {
             ));
         }
 
-        let is_builtin = self
-            .builtin(name)
-            .is_some_and(|found| !found.can_be_replaced());
-        if is_builtin || RESERVED_NAMES.contains(&name) {
+        if RESERVED_NAMES.contains(&name) {
             return Err(Error::Invalid(format!(
                 "`{name}` is built in; choose another name"
             )));
@@ -136,7 +152,7 @@ impl Catalog {
         let Some(builtin) = self.builtin(name) else {
             return Ok(None);
         };
-        if builtin.can_be_replaced() {
+        if !RESERVED_NAMES.contains(&name) {
             let connected = self.connections.tools(owner).await?;
             if has_namespace(&connected, name) {
                 return Ok(None);

@@ -70,13 +70,6 @@ pub trait Namespace: Send + Sync {
     /// The first word of the namespace's commands, and its name in rules.
     fn name(&self) -> &'static str;
 
-    /// Whether a connection may have this namespace's name, and then takes its place.
-    ///
-    /// A new namespace should return `true`, since a user may already have such a connection.
-    fn can_be_replaced(&self) -> bool {
-        false
-    }
-
     /// Describes the namespace's tools. This runs before every call, so it must be quick.
     ///
     /// Return those that the caller cannot use too, marked with [`Tool::only_for`] or

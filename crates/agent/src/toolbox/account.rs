@@ -21,9 +21,6 @@ impl Namespace for Account {
         "account"
     }
 
-    // A new namespace also overrides `can_be_replaced` to return true, as `desktop` does, since a
-    // user may already have a connection with its name.
-
     /// Help and argument parsing follow from these descriptions. An action's effect decides whether
     /// the owner is asked first by default.
     fn tools(&self, _caller: &Caller) -> Vec<Tool> {

@@ -29,10 +29,6 @@ impl Namespace for Desktop {
         desktop::NAME
     }
 
-    fn can_be_replaced(&self) -> bool {
-        true
-    }
-
     fn tools(&self, caller: &Caller) -> Vec<Tool> {
         let lacks = match self.sandbox_with_desktop(caller) {
             Some(_) => None,
