@@ -29,7 +29,7 @@ use dormouse_base::ChatId;
 use dormouse_chat::{Ending, StopReason, WorkSignals};
 use dormouse_sandbox::Error::{DiskFull, NoRoom, Quota, ShuttingDown, Stalled};
 use tokio::time::Instant;
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use crate::context::Context;
 use crate::error::Error;
@@ -74,10 +74,12 @@ fn signal(context: &Arc<Context>, chat: ChatId) {
 async fn run_chat(context: Arc<Context>, chat: ChatId, mut signals: Signals) {
     loop {
         signals.mark_unchanged();
+        // There is no span if the turn cannot even be read.
+        let mut span = Span::none();
         let result = match Turn::next(&context, &chat, signals.clone()).await {
             Ok(Some(turn)) => {
-                let span = tracing::info_span!("turn", %chat, turn = turn.seq);
-                run_turn(turn, &signals).instrument(span).await
+                span = tracing::info_span!("turn", %chat, turn = turn.seq);
+                run_turn(turn, &signals).instrument(span.clone()).await
             }
             Ok(None) if context.runners.try_retire(&chat, &signals) => return,
             Ok(None) => continue,
@@ -87,7 +89,7 @@ async fn run_chat(context: Arc<Context>, chat: ChatId, mut signals: Signals) {
             Ok(()) => {}
             Err(Error::Sandbox(ShuttingDown)) => return,
             Err(error) => {
-                tracing::warn!(%chat, error = error.chain(), "turn is held up");
+                span.in_scope(|| tracing::warn!(%chat, error = error.chain(), "turn is held up"));
                 tokio::time::sleep(RETRY_DELAY).await;
             }
         }
@@ -117,11 +119,10 @@ async fn run_turn(mut turn: Turn<'_>, signals: &Signals) -> Result<(), Error> {
         }
         Err(error) => return Err(error),
     };
-    log_ending(&ending, started.elapsed());
-    end_turn(turn, ending).await
+    end_turn(turn, ending, started).await
 }
 
-async fn end_turn(mut turn: Turn<'_>, ending: Ending) -> Result<(), Error> {
+async fn end_turn(mut turn: Turn<'_>, ending: Ending, started: Instant) -> Result<(), Error> {
     let context = turn.context;
     if turn.chat.spec.checkout.is_some() {
         // A step of the set-up is still stored only if the cancel could not reach its process.
@@ -133,7 +134,8 @@ async fn end_turn(mut turn: Turn<'_>, ending: Ending) -> Result<(), Error> {
     task_messages::report(&mut turn, &ending).await?;
 
     let chat = turn.chat.clone();
-    turn.end(ending).await?;
+    turn.end(ending.clone()).await?;
+    log_ending(&ending, started.elapsed());
     context.memory.record(&chat).await;
     Ok(())
 }

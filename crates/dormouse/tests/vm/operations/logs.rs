@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::support::chat::Chat;
 use crate::support::origin::Origin;
 use crate::support::{
-    Host, RUNTIME, assert_has, assert_lacks, items, parse_json, scenario, string,
+    Host, RUNTIME, assert_has, assert_lacks, items, parse_json, scenario, string, wait_until,
 };
 
 const SECRET: &str = "sk-canary-7d20c4e1b6";
@@ -133,6 +133,8 @@ fn names_the_chat_and_number_of_a_failed_turn(log: &JsonLog) {
     let turn = chat.send(MESSAGE);
     assert_has(chat.finish(turn).error(), "ANTHROPIC_API_KEY");
 
+    // The ending is logged only once it is stored, so a client may see it first.
+    wait_until("the log entry", || !log.entries("turn failed").is_empty());
     let failures = log.entries("turn failed");
     assert_eq!(failures.len(), 1, "{failures:#?}");
     let span = span(&failures[0], "turn");
