@@ -68,6 +68,16 @@ pub fn clip(text: &str, limit: usize) -> String {
     format!("{}…", prefix(text, limit))
 }
 
+/// The start of `text` on one line, clipped to `limit` bytes. Each run of white space and control
+/// characters becomes one space.
+pub fn one_line(text: &str, limit: usize) -> String {
+    let words: Vec<&str> = prefix(text, limit.saturating_mul(8))
+        .split(|letter: char| letter.is_whitespace() || letter.is_control())
+        .filter(|word| !word.is_empty())
+        .collect();
+    clip(&words.join(" "), limit)
+}
+
 /// The longest end of `text` that fits in `limit` bytes.
 pub fn tail(text: &str, limit: usize) -> &str {
     let start = text.len().saturating_sub(limit);
@@ -184,5 +194,10 @@ mod tests {
     fn clipping_never_splits_a_character() {
         assert_eq!(clip("aéb", 2), "a…");
         assert_eq!(clip("aéb", 4), "aéb");
+    }
+
+    #[test]
+    fn one_line_has_single_spaces_between_its_words() {
+        assert_eq!(one_line(" a\r\n\tb\u{7}c ", 80), "a b c");
     }
 }

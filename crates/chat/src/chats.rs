@@ -1,11 +1,12 @@
 //! Finds chats, and changes their titles and read marks.
 
+use dormouse_base::text::one_line;
 use dormouse_base::{ChatId, SandboxId, UserId, clip};
 use dormouse_store::Store;
 
 use crate::error::Error;
 use crate::log::Log;
-use crate::records::{Chat, one_line, root_of};
+use crate::records::{Chat, root_of};
 
 /// The name by which a task agent addresses the agent that started it.
 pub const PARENT: &str = "parent";

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::Error;
-use crate::text::one_line;
+use crate::text::printable_prefix;
 
 const GITHUB: &str = "github.com";
 
@@ -154,7 +154,7 @@ fn front_page_of(url: &Url) -> Option<Place> {
 fn not_an_address(text: &str) -> Error {
     Error::Invalid(format!(
         "`{}` is not a forge's address; write it as `https://{GITHUB}`",
-        one_line(text, 80)
+        printable_prefix(text, 80)
     ))
 }
 

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::Error;
 use crate::account::{Account, Kind};
-use crate::text::one_line;
+use crate::text::printable_prefix;
 
 const MAX_PAGES: usize = 6;
 /// The most items on a page that Gitea gives by default.
@@ -106,7 +106,7 @@ impl Client {
         if reason.is_empty() {
             return status.to_string();
         }
-        one_line(&reason, 400)
+        printable_prefix(&reason, 400)
     }
 
     fn refused(&self, status: StatusCode, reason: String) -> Error {

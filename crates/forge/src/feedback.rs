@@ -7,7 +7,7 @@ use crate::Error;
 use crate::account::Kind;
 use crate::client::Client;
 use crate::pulls::Pull;
-use crate::text::{one_line, string, url_encode};
+use crate::text::{printable_prefix, string, url_encode};
 
 const MAX_COMMENT: usize = 8000;
 
@@ -141,7 +141,7 @@ fn first_text<'a>(object: &'a Value, fields: &[&str]) -> Option<&'a str> {
 
 fn describe_comment(kind: &str, comment: &Value) -> Feedback {
     let id = comment["id"].as_u64().unwrap_or_default();
-    let author = one_line(string(&comment["user"]["login"]), 100);
+    let author = printable_prefix(string(&comment["user"]["login"]), 100);
     let body = prefix(string(&comment["body"]).trim(), MAX_COMMENT);
     Feedback {
         id: format!("{kind} {id}"),
@@ -152,7 +152,7 @@ fn describe_comment(kind: &str, comment: &Value) -> Feedback {
 
 /// Where in the diff a comment is, as ` on PATH:LINE`, or else nothing.
 fn location_of(comment: &Value) -> String {
-    let path = one_line(string(&comment["path"]), 300);
+    let path = printable_prefix(string(&comment["path"]), 300);
     if path.is_empty() {
         return String::new();
     }
@@ -170,7 +170,7 @@ fn describe_failed_check(commit: &str, check: &Value) -> Option<Feedback> {
     if !matches!(result, "failure" | "error" | "timed_out") {
         return None;
     }
-    let name = one_line(
+    let name = printable_prefix(
         first_text(check, &["context", "name", "display_title"])?,
         200,
     );
@@ -180,7 +180,7 @@ fn describe_failed_check(commit: &str, check: &Value) -> Option<Feedback> {
         first_text(check, &["target_url", "html_url", "url"]),
     ];
     let details: Vec<&str> = details.into_iter().flatten().collect();
-    let details = one_line(&details.join(" "), 1000);
+    let details = printable_prefix(&details.join(" "), 1000);
     Some(Feedback {
         id: format!("check {commit} {name}"),
         is_check: true,

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::Error;
 use crate::account::Kind;
 use crate::client::Client;
-use crate::text::{one_line, string, url_encode};
+use crate::text::{printable_prefix, string, url_encode};
 
 /// A pull request. This is a stored format: add fields with defaults, and change none.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,7 +100,7 @@ impl Client {
             number,
             url: format!("{}/{repository}/{page}/{number}", self.account.url()),
             state,
-            head: one_line(string(&pull["head"]["sha"]), 64),
+            head: printable_prefix(string(&pull["head"]["sha"]), 64),
             is_private: pull["base"]["repo"]["private"] == true,
         }
     }

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::Error;
 use crate::client::Client;
-use crate::text::{one_line, url_encode};
+use crate::text::{printable_prefix, url_encode};
 
 /// How many branches are offered in place of one that does not exist.
 const SUGGESTED_BRANCHES: usize = 5;
@@ -32,7 +32,7 @@ struct Branch {
 fn newest_commit(branch: &Value) -> Option<String> {
     let commit = &branch["commit"];
     let hash = commit["sha"].as_str().or(commit["id"].as_str())?;
-    Some(one_line(hash, 64))
+    Some(printable_prefix(hash, 64))
 }
 
 /// A repository's name goes into paths, rules and the names of folders, so it must be plain.
@@ -41,7 +41,7 @@ fn check_name(full_name: &str) -> Result<(), Error> {
         Some((owner, name)) if is_plain_name(owner) && is_plain_name(name) => Ok(()),
         _ => Err(Error::Invalid(format!(
             "`{}` is not a repository's name; write it as `owner/name`",
-            one_line(full_name, 80)
+            printable_prefix(full_name, 80)
         ))),
     }
 }
@@ -116,10 +116,10 @@ impl Client {
         let advice = if others.is_empty() {
             "it has none yet, so push a first commit".to_owned()
         } else {
-            let others = one_line(&others.join("`, `"), 300);
+            let others = printable_prefix(&others.join("`, `"), 300);
             format!("choose one that it has, such as `{others}`")
         };
-        let branch = one_line(branch, 80);
+        let branch = printable_prefix(branch, 80);
         Err(Error::Missing(format!(
             "{repository} has no branch `{branch}`; {advice}"
         )))

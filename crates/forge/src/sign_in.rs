@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::Error;
 use crate::account::{Account, Identity, Kind, authority, parse_address};
 use crate::client::Client;
-use crate::text::one_line;
+use crate::text::printable_prefix;
 
 const MAX_TOKEN: usize = 1024;
 
@@ -87,7 +87,7 @@ fn set_identity(account: &mut Account, chosen: Identity, user: User) {
         "{}+{}@users.noreply.{}",
         user.id, user.login, account.web.host
     );
-    account.login = one_line(&user.login, 100);
+    account.login = printable_prefix(&user.login, 100);
     account.email = first_given([chosen.email, user.email]).unwrap_or(no_reply);
     account.name = first_given([chosen.name, user.name]).unwrap_or(user.login);
 }
@@ -96,6 +96,6 @@ fn first_given(choices: [Option<String>; 2]) -> Option<String> {
     let mut texts = choices
         .into_iter()
         .flatten()
-        .map(|text| one_line(text.trim(), 200));
+        .map(|text| printable_prefix(text.trim(), 200));
     texts.find(|text| !text.is_empty())
 }

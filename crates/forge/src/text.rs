@@ -10,8 +10,8 @@ const ESCAPED_IN_URL: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'_')
     .remove(b'.');
 
-/// Up to `max_chars` of a user's or a forge's `text`, on one line.
-pub fn one_line(text: &str, max_chars: usize) -> String {
+/// Up to `max_chars` of a user's or a forge's `text`, with a space for each control character.
+pub fn printable_prefix(text: &str, max_chars: usize) -> String {
     let start = text.chars().take(max_chars);
     start
         .map(|character| {

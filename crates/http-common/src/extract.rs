@@ -1,6 +1,5 @@
 //! Reads a request's body, headers and query, within limits of size and time.
 
-use std::str::FromStr;
 use std::time::Duration;
 
 use axum::body::{Bytes, HttpBody};
@@ -171,14 +170,6 @@ pub fn query_values<'a>(
     let pairs = query.unwrap_or_default().split('&');
     let values = pairs.filter_map(move |pair| pair.strip_prefix(name)?.strip_prefix('='));
     values.map(|value| percent_encoding::percent_decode_str(&value.replace('+', " ")).collect())
-}
-
-/// Parses each text. The first one that does not parse makes the request invalid.
-pub fn parse_all<T: FromStr<Err: ToString>>(texts: &[String]) -> Result<Vec<T>> {
-    texts
-        .iter()
-        .map(|text| text.parse().map_err(Error::invalid))
-        .collect()
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use dormouse_base::text::one_line;
 use percent_encoding::percent_decode_str;
 use pulldown_cmark::{Event, LinkType, Options, Parser, Tag, TagEnd};
 use serde::{Deserialize, Serialize};
@@ -108,7 +109,7 @@ impl Note {
         let anchors = headings.chain(block_ids(text)).map(anchor).collect();
         Self {
             frontmatter,
-            title: first_heading.map(|heading| text::one_line(heading, 200)),
+            title: first_heading.map(|heading| one_line(heading, 200)),
             links,
             anchors,
             conflict: conflict_line(text),
@@ -194,7 +195,7 @@ fn parse_frontmatter(yaml: &str) -> Frontmatter {
         Err(error) => {
             let message = error.to_string();
             let first_line = message.lines().next().unwrap_or_default();
-            return Frontmatter::Broken(text::one_line(first_line, 200));
+            return Frontmatter::Broken(one_line(first_line, 200));
         }
     };
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use dormouse_base::text::{clip, prefix};
+use dormouse_base::text::{clip, one_line, prefix};
 use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::is_combining_mark;
 
@@ -10,13 +10,6 @@ use unicode_normalization::char::is_combining_mark;
 pub fn printable(text: impl AsRef<[u8]>) -> String {
     let text = String::from_utf8_lossy(text.as_ref());
     clip(&text, 400).replace(char::is_control, "?")
-}
-
-/// The start of `text` on one line, within `limit` bytes.
-pub fn one_line(text: &str, limit: usize) -> String {
-    let start = prefix(text, limit.saturating_mul(8));
-    let words: Vec<&str> = start.split_whitespace().collect();
-    clip(&words.join(" "), limit)
 }
 
 /// The offset of the start of the line that holds the offset `position`.

@@ -67,7 +67,7 @@ pub fn link_read_only_disks(
     locate: impl Fn(&str) -> PathBuf,
 ) -> io::Result<()> {
     for disk in read_only_disks(spec) {
-        link_or_copy(&locate(disk.digest), &to.join(&disk.file))?;
+        link_unsynced_or_copy(&locate(disk.digest), &to.join(&disk.file))?;
     }
     Ok(())
 }
@@ -75,12 +75,13 @@ pub fn link_read_only_disks(
 /// Links the read-only disks in the folder `from` into `to`.
 pub fn share_read_only_disks(spec: &Spec, from: &Path, to: &Path) -> io::Result<()> {
     for disk in read_only_disks(spec) {
-        link_or_copy(&from.join(&disk.file), &to.join(&disk.file))?;
+        link_unsynced_or_copy(&from.join(&disk.file), &to.join(&disk.file))?;
     }
     Ok(())
 }
 
-fn link_or_copy(from: &Path, to: &Path) -> io::Result<()> {
+/// Links a file without syncing it, since its content is durable already. A copy is synced.
+fn link_unsynced_or_copy(from: &Path, to: &Path) -> io::Result<()> {
     fs::hard_link(from, to).or_else(|_| dormouse_image::link_or_copy(from, to))
 }
 

@@ -1,8 +1,7 @@
 //! What was last said or asked in a chat, for lists and push notifications.
 
 use dormouse_api::event::{Ending, StopReason};
-use dormouse_base::clip;
-use dormouse_base::text::prefix;
+use dormouse_base::text::one_line;
 use serde::{Deserialize, Serialize};
 
 use super::chat::Chat;
@@ -60,13 +59,4 @@ impl Latest {
     pub fn of(chat: &Chat) -> Option<Self> {
         serde_json::from_str(chat.latest.as_deref()?).ok()
     }
-}
-
-/// The start of `text` as one line of about `limit` bytes, with single spaces between its words.
-pub(crate) fn one_line(text: &str, limit: usize) -> String {
-    let words: Vec<&str> = prefix(text, 4 * limit)
-        .split(|letter: char| letter.is_whitespace() || letter.is_control())
-        .filter(|word| !word.is_empty())
-        .collect();
-    clip(&words.join(" "), limit)
 }

@@ -12,5 +12,4 @@ pub use agent::{Agent, AgentSpec, Approve, LoopSpec, SHELL_AGENT};
 pub use chat::{Chat, ChatSpec, HOME, Task, root_of};
 pub use checkout::Checkout;
 pub use harness::{AcpHarness, Harness, HarnessName};
-pub(crate) use latest::one_line;
 pub use latest::{Latest, LatestKind, MAX_LATEST};

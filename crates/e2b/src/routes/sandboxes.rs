@@ -209,15 +209,14 @@ fn parse_metadata(list: &str, quirks: Quirks) -> Result<Vec<(String, String)>> {
 }
 
 fn decode_word(word: &str, quirks: Quirks) -> String {
-    let decoded = percent_decode(&word.replace('+', " "));
+    let spaced = word.replace('+', " ");
+    let decoded = percent_decode_str(&spaced).decode_utf8_lossy();
     if quirks.filters_encoded_twice {
-        return percent_decode(&decoded);
+        return percent_decode_str(&decoded)
+            .decode_utf8_lossy()
+            .into_owned();
     }
-    decoded
-}
-
-fn percent_decode(text: &str) -> String {
-    percent_decode_str(text).decode_utf8_lossy().into_owned()
+    decoded.into_owned()
 }
 
 fn parse_started_after(text: &str) -> Result<i64> {

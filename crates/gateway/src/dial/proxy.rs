@@ -12,6 +12,7 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::{HOST, PROXY_AUTHORIZATION};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
+use percent_encoding::percent_decode_str;
 use secrecy::{ExposeSecret, SecretString};
 use tokio_socks::TargetAddr;
 use tokio_socks::tcp::Socks5Stream;
@@ -61,11 +62,15 @@ impl FromStr for Proxy {
         }
         let host = url.host_str().ok_or_else(malformed)?;
 
+        let password = url.password().unwrap_or_default();
         let login = match url.username() {
             "" => None,
             user => Some(Login {
-                user: percent_decode(user),
-                password: percent_decode(url.password().unwrap_or_default()).into(),
+                user: percent_decode_str(user).decode_utf8_lossy().into_owned(),
+                password: percent_decode_str(password)
+                    .decode_utf8_lossy()
+                    .into_owned()
+                    .into(),
             }),
         };
         Ok(Self {
@@ -82,12 +87,6 @@ impl FromStr for Proxy {
 fn malformed() -> Error {
     let reason = "it is not of the form http://, https:// or socks5://[USER:PASSWORD@]HOST[:PORT]";
     Error::Invalid(reason.into())
-}
-
-fn percent_decode(text: &str) -> String {
-    percent_encoding::percent_decode_str(text)
-        .decode_utf8_lossy()
-        .into_owned()
 }
 
 impl Proxy {

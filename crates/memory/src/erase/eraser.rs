@@ -5,10 +5,11 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use dormouse_redact::merge_overlaps;
 use serde_json::Value;
 use unicode_normalization::char::is_combining_mark;
 
-use super::matcher::{Matcher, merge_overlaps};
+use super::matcher::Matcher;
 use super::survey::Found;
 use crate::{links, note};
 

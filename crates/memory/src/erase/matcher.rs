@@ -8,6 +8,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
+use dormouse_redact::merge_overlaps;
+
 use super::stem::stem;
 use crate::text;
 
@@ -146,19 +148,6 @@ impl Matcher {
             }
         }
     }
-}
-
-/// Sorts the ranges, and joins those that overlap.
-pub fn merge_overlaps(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
-    ranges.sort_by_key(|range| range.start);
-    let mut merged: Vec<Range<usize>> = Vec::new();
-    for range in ranges {
-        match merged.last_mut() {
-            Some(last) if range.start < last.end => last.end = last.end.max(range.end),
-            _ => merged.push(range),
-        }
-    }
-    merged
 }
 
 struct Word {

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{AddAssign, Range};
 
+use dormouse_base::text::one_line;
+
 use crate::text;
 
 const SAMPLE_BYTES: usize = 140;
@@ -51,7 +53,7 @@ impl Found {
 fn sample(text: &str, match_start: usize) -> String {
     let line_start = text::line_start(text, match_start);
     let lead_start = text.floor_char_boundary(match_start.saturating_sub(SAMPLE_LEAD_BYTES));
-    text::one_line(&text[lead_start.max(line_start)..], SAMPLE_BYTES)
+    one_line(&text[lead_start.max(line_start)..], SAMPLE_BYTES)
 }
 
 impl AddAssign for Found {

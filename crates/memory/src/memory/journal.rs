@@ -4,7 +4,7 @@
 //! Writing the same turns again changes nothing, so the caller may store its progress afterwards.
 
 use dormouse_base::ChatId;
-use dormouse_base::text::{clip, prefix};
+use dormouse_base::text::{clip, one_line, prefix};
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
@@ -242,7 +242,7 @@ fn escape(text: &str) -> String {
 }
 
 fn escaped_line(text: &str, limit: usize) -> String {
-    escape(&text::one_line(text, limit))
+    escape(&one_line(text, limit))
 }
 
 fn block_quote(text: &str) -> String {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use dormouse_base::clip;
+use dormouse_base::text::one_line;
 
 use super::Memory;
 use crate::error::{Error, Result};
@@ -184,9 +185,9 @@ fn snippet(note_text: &str, phrases: &[String]) -> String {
     let line_start = text::line_start(body, best);
     let start = body.floor_char_boundary(best.saturating_sub(SNIPPET_BYTES / 3));
     if start <= line_start {
-        return text::one_line(&body[line_start..], SNIPPET_BYTES);
+        return one_line(&body[line_start..], SNIPPET_BYTES);
     }
-    format!("…{}", text::one_line(&body[start..], SNIPPET_BYTES))
+    format!("…{}", one_line(&body[start..], SNIPPET_BYTES))
 }
 
 fn find_words(body: &str, phrases: &[String]) -> Vec<WordMatch> {
