@@ -2,6 +2,7 @@
 
 use dormouse_api::tools::{Connection, NewConnection};
 use dormouse_base::UserId;
+use dormouse_tools::SignInReply;
 use tracing::Instrument;
 
 use crate::{Node, Result, policies};
@@ -35,9 +36,12 @@ pub async fn finish_sign_in(node: &Node, callback: Callback) -> Result<Connectio
     let tools = node.tools.clone();
     let work = async move {
         let refusal = callback.error.as_deref().unwrap_or("it gave no code");
-        let code = callback.code.as_deref().ok_or(refusal);
+        let reply = match &callback.code {
+            Some(code) => SignInReply::Code(code),
+            None => SignInReply::Refused(refusal),
+        };
         let issuer = callback.issuer.as_deref();
-        tools.finish_sign_in(&callback.state, issuer, code).await
+        tools.finish_sign_in(&callback.state, issuer, reply).await
     };
 
     // A code works once, so its tokens must be stored even if the browser goes away.

@@ -10,7 +10,7 @@ use dormouse_base::UserId;
 use dormouse_sandbox::Rule;
 
 use crate::Tools;
-use crate::connections::Addition;
+use crate::connections::{Addition, SignInReply};
 use crate::error::Error;
 
 impl Tools {
@@ -49,18 +49,17 @@ impl Tools {
         removed
     }
 
-    /// Finishes an OAuth sign-in. `state` is its only proof, and works once. `code` is the
-    /// authorization code that the server has sent, or else the server's error.
+    /// Finishes an OAuth sign-in. `state` is its only proof, and works once.
     pub async fn finish_sign_in(
         &self,
         state: &str,
         issuer: Option<&str>,
-        code: Result<&str, &str>,
+        reply: SignInReply<'_>,
     ) -> Result<api::Connection, Error> {
         let sign_in = self.connections.take_sign_in(state)?;
         let finished = self
             .connections
-            .finish_sign_in(&self.grants, &sign_in, issuer, code)
+            .finish_sign_in(&self.grants, &sign_in, issuer, reply)
             .await;
         self.calls.withdraw_orphaned_questions(&sign_in.owner).await;
         finished

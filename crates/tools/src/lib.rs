@@ -51,7 +51,7 @@ use crate::grants::Grants;
 
 pub use calls::{Call, Status};
 pub use command::{Format, Printed, Request, Shown};
-pub use connections::{Connections, offers};
+pub use connections::{Connections, SignInReply, offers};
 pub use error::Error;
 pub use markdown::of_html as markdown_of;
 pub use permission::{Listed, Neighbour, Permission};

@@ -5,7 +5,7 @@ use dormouse_base::UserId;
 use tokio_util::sync::CancellationToken;
 
 use super::credentials::{Credential, Renewal};
-use super::sign_in::SignIn;
+use super::sign_in::{SignIn, SignInReply};
 use super::spec::Kind;
 use super::{Connections, Locked};
 use crate::error::Error;
@@ -61,9 +61,9 @@ impl Connections {
         grants: &Grants,
         sign_in: &SignIn,
         issuer: Option<&str>,
-        code: Result<&str, &str>,
+        reply: SignInReply<'_>,
     ) -> Result<api::Connection, Error> {
-        self.redeem_code(grants, sign_in, issuer, code).await?;
+        self.redeem_code(grants, sign_in, issuer, reply).await?;
         self.connect(
             &sign_in.owner,
             &sign_in.name,

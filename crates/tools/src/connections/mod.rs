@@ -35,6 +35,7 @@ use tokio::sync::OwnedMutexGuard;
 pub use self::offers::offers;
 pub(crate) use self::setup::Addition;
 use self::sign_in::SignIn;
+pub use self::sign_in::SignInReply;
 use self::spec::Spec;
 use crate::error::Error;
 use crate::grants::Grants;

@@ -14,6 +14,15 @@ use crate::oauth;
 
 const SIGN_IN_LIFETIME_MS: i64 = 15 * 60_000;
 
+/// What an authorization server sends back with the owner's browser.
+#[derive(Clone, Copy)]
+pub enum SignInReply<'a> {
+    /// The authorization code, which is exchanged for tokens.
+    Code(&'a str),
+    /// The server's reason for giving no code.
+    Refused(&'a str),
+}
+
 /// A sign-in whose link has been given out.
 pub struct SignIn {
     pub owner: UserId,
@@ -107,7 +116,7 @@ impl Connections {
         grants: &Grants,
         sign_in: &SignIn,
         issuer: Option<&str>,
-        code: Result<&str, &str>,
+        reply: SignInReply<'_>,
     ) -> Result<(), Error> {
         let mut locked = self.lock(&sign_in.owner, &sign_in.name).await?;
         let is_same_connection = locked.spec.id == sign_in.connection_id;
@@ -115,9 +124,13 @@ impl Connections {
             Some(client) if is_same_connection => check_issuer(client, issuer)?,
             _ => return Err(stale_sign_in()),
         }
-        let code = code.map_err(|refusal| {
-            Error::Outside(format!("the sign-in was refused: {}", clip(refusal, 200)))
-        })?;
+        let code = match reply {
+            SignInReply::Code(code) => code,
+            SignInReply::Refused(reason) => {
+                let message = format!("the sign-in was refused: {}", clip(reason, 200));
+                return Err(Error::Outside(message));
+            }
+        };
 
         // An MCP server does not say whose account a token opens, so a further sign-in may be to
         // another one. A mail account is fixed by its address.
