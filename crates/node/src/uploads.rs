@@ -4,7 +4,23 @@ use std::io;
 
 use dormouse_base::UserId;
 
-use crate::{Node, Result};
+use crate::{Error, Node, Result};
+
+const MAX_HASH_LENGTH: usize = 128;
+
+/// Checks that the user has a build of `template` to upload for, and that `hash` can name a file.
+pub async fn check_target(node: &Node, owner: &UserId, template: &str, hash: &str) -> Result<()> {
+    let builds = node.builds.list(owner).await?;
+    if !builds.iter().any(|build| build.spec.template == template) {
+        return Err(dormouse_templates::Error::NoTemplate(template.into()).into());
+    }
+    if hash.len() > MAX_HASH_LENGTH || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        return Err(Error::invalid(format!(
+            "a hash is up to {MAX_HASH_LENGTH} letters and digits"
+        )));
+    }
+    Ok(())
+}
 
 /// Whether the user has already uploaded the files with this hash.
 pub async fn is_present(node: &Node, owner: &UserId, hash: String) -> Result<bool> {

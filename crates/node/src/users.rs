@@ -1,4 +1,4 @@
-//! Adds users, and replaces their keys. The caller has checked that the operator is asking.
+//! Lists and adds users, and replaces their keys. The caller has checked that the operator asks.
 
 use dormouse_api::host::Revoked;
 use dormouse_base::UserId;
@@ -15,9 +15,14 @@ pub struct IssuedKey {
     pub revoked: Option<Revoked>,
 }
 
+/// Lists all of the server's users.
+pub async fn list(node: &Node) -> Result<Vec<User>> {
+    Ok(node.store.users().await?)
+}
+
 /// Finds a user by name.
 pub async fn find(node: &Node, name: &str) -> Result<User> {
-    let users = node.store.users().await?;
+    let users = list(node).await?;
     users
         .into_iter()
         .find(|user| user.name == name)

@@ -8,6 +8,7 @@ use crate::context::Context;
 use crate::error::Error;
 
 const MAX_SCRIPT_BYTES: usize = 64 * 1024;
+const BYTE_ORDER_MARK: char = '\u{FEFF}';
 
 /// What is kept for each repository. This is a stored format.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -46,6 +47,7 @@ pub async fn set_setup_script(
     repository: &str,
     script: &str,
 ) -> Result<(), Error> {
+    let script = normalize_script(script);
     if script.len() > MAX_SCRIPT_BYTES || script.contains('\0') {
         let kib = MAX_SCRIPT_BYTES / 1024;
         return Err(Error::Invalid(format!(
@@ -66,4 +68,33 @@ pub async fn set_setup_script(
         .forget_seeds(owner, |seed| seed.subject == name)
         .await?;
     Ok(())
+}
+
+/// Removes what an editor adds and a shell trips over: a byte order mark, and CR line ends.
+///
+/// All else stays. A no-break space, for one, may be part of a file's name or of a string.
+fn normalize_script(script: &str) -> String {
+    let script = script.strip_prefix(BYTE_ORDER_MARK).unwrap_or(script);
+    script.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_script_keeps_its_no_break_spaces() {
+        let script = "touch 'a\u{A0}b'\n";
+        assert_eq!(normalize_script(script), script);
+    }
+
+    #[test]
+    fn a_script_loses_its_byte_order_mark() {
+        assert_eq!(normalize_script("\u{FEFF}make\n"), "make\n");
+    }
+
+    #[test]
+    fn a_scripts_cr_line_ends_become_line_feeds() {
+        assert_eq!(normalize_script("one\r\ntwo\rthree\n"), "one\ntwo\nthree\n");
+    }
 }

@@ -25,10 +25,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::templates::no_such_template;
-
 const LINK_LIFETIME_MS: i64 = 24 * 3_600_000;
-const MAX_HASH_LENGTH: usize = 128;
 const READ_AHEAD_CHUNKS: usize = 4;
 
 /// The longest wait for a chunk. A stalled upload holds a thread, and its user's other uploads.
@@ -56,15 +53,7 @@ async fn get_upload_link(
     Path((name, hash)): Path<(String, String)>,
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<UploadLink>)> {
-    let builds = node.builds.list(&user.id).await?;
-    if !builds.iter().any(|build| build.spec.template == name) {
-        return Err(no_such_template(&name));
-    }
-    if hash.len() > MAX_HASH_LENGTH || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-        return Err(Error::invalid(format!(
-            "a hash is up to {MAX_HASH_LENGTH} letters and digits"
-        )));
-    }
+    uploads::check_target(&node, &user.id, &name, &hash).await?;
 
     let url = signed_link(&node, &headers, &credential, &hash);
     let present = uploads::is_present(&node, &user.id, hash).await?;

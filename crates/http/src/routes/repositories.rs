@@ -19,7 +19,6 @@ use super::bodies::variant_name;
 use crate::App;
 
 const DEFAULT_FORGE: &str = "github.com";
-const BYTE_ORDER_MARK: char = '\u{FEFF}';
 
 pub fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -156,10 +155,15 @@ async fn set_setup(
     // A missing repository is reported before any fault in the body.
     let found = forges::repository(&app, &user.id, &path.forge, &path.full_name()).await?;
     let Body(setup) = body?;
-    let script = normalize_script(&setup.script);
 
-    repository::set_setup_script(&app.agent, &user.id, &path.forge, &found.full_name, &script)
-        .await?;
+    repository::set_setup_script(
+        &app.agent,
+        &user.id,
+        &path.forge,
+        &found.full_name,
+        &setup.script,
+    )
+    .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -192,14 +196,6 @@ async fn open_pull(
 ) -> Result<Json<api::Pull>> {
     let pull = repository::publish(&app.agent, &chat, &new.title, &new.body).await?;
     Ok(Json(describe_pull(pull)))
-}
-
-/// Removes what an editor adds and a shell trips over: a byte order mark, and CR line ends.
-///
-/// All else stays. A no-break space, for one, may be part of a file's name or of a string.
-fn normalize_script(script: &str) -> String {
-    let script = script.strip_prefix(BYTE_ORDER_MARK).unwrap_or(script);
-    script.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 fn describe_forge(forge: Forge) -> api::Forge {
@@ -260,26 +256,5 @@ fn describe_change(change: Change) -> api::FileDiff {
         removed: change.removed,
         patch: change.patch,
         cut: change.cut,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_script_keeps_its_no_break_spaces() {
-        let script = "touch 'a\u{A0}b'\n";
-        assert_eq!(normalize_script(script), script);
-    }
-
-    #[test]
-    fn a_script_loses_its_byte_order_mark() {
-        assert_eq!(normalize_script("\u{FEFF}make\n"), "make\n");
-    }
-
-    #[test]
-    fn a_scripts_cr_line_ends_become_line_feeds() {
-        assert_eq!(normalize_script("one\r\ntwo\rthree\n"), "one\ntwo\nthree\n");
     }
 }

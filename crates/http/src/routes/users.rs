@@ -28,7 +28,7 @@ pub fn routes() -> OpenApiRouter<App> {
 #[utoipa::path(get, path = "/api/v1/users", responses((status = 200, body = [api::User])))]
 async fn list_users(_: Operator, State(app): State<App>) -> Result<Json<Vec<api::User>>> {
     let mut described = Vec::new();
-    for user in app.store.users().await? {
+    for user in users::list(&app).await? {
         described.push(describe(&app, user).await?);
     }
     Ok(Json(described))
