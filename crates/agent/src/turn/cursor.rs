@@ -41,7 +41,7 @@ pub struct Cursor {
     pub(super) draft: Draft,
     /// The harness's id for the last message that it declared complete, which no retry repeats.
     pub finished_message: Option<String>,
-    /// Whether Claude Code is in the middle of a block of its answer.
+    /// How far the model's current message has got, which shows when Claude Code drops an answer.
     pub blocks: Blocks,
     /// What the harness has said about a failure of this turn, which it may yet end normally.
     pub failure: Option<String>,

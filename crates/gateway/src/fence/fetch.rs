@@ -9,9 +9,10 @@ use super::packet::{self, DATA_BAND, DELIMITER, FLUSH, HEADER_LENGTH, PROGRESS_B
 /// Which files a pack is to have.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Files {
-    /// Only those whose ids are asked for.
+    /// The pack has only the files whose ids are asked for.
     OnlyNamed,
-    /// Also those below the commits and trees that are asked for.
+    /// The pack has the files that are asked for by id, and every file in the commits and trees
+    /// that are asked for.
     All,
 }
 

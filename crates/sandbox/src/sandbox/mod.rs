@@ -92,11 +92,11 @@ impl Destination {
 /// What a sandbox's task answers. Each field belongs to one kind of request.
 #[derive(Default)]
 pub(crate) struct Reply {
-    /// For a use: the lease on the running guest.
+    /// The lease on the running guest, if the request was to use the sandbox.
     pub lease: Option<Lease>,
-    /// For a use that woke the sandbox: what went wrong on the way.
+    /// What went wrong while the sandbox woke, if a request to use it had to wake it.
     pub notice: Option<String>,
-    /// For a copy: how long the guest's processes were frozen.
+    /// How long the guest's processes were frozen, if the request was to copy the sandbox.
     pub paused: Duration,
 }
 
