@@ -19,7 +19,7 @@ pub async fn add(
 ) -> Result<File, Error> {
     let space = Files::space_needed(&content)?;
     let owner = context.chats.by_id(chat).await?.owner;
-    let _reservation = context.sandboxes.take_room(&owner, space).await?;
+    let _reservation = context.sandboxes.reserve_storage(&owner, space).await?;
     Ok(context.files.add(chat, name, content).await?)
 }
 

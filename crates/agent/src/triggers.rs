@@ -54,7 +54,10 @@ async fn fire_due(context: &Context) -> Result<(), Error> {
 
 async fn fire(context: &Context, schedule: Trigger<Schedule>) -> Result<(), Error> {
     let size = schedule.spec.text.len() as u64;
-    let reservation = context.sandboxes.take_room(&schedule.owner, size).await;
+    let reservation = context
+        .sandboxes
+        .reserve_storage(&schedule.owner, size)
+        .await;
     // A one-time schedule is removed as it fires, so it needs no more room than it has.
     if reservation.is_err() && !schedule.spec.once {
         return Ok(context

@@ -9,7 +9,8 @@ use crate::maps::Map;
 /// The body of `Stat`, `MakeDir`, `Remove`, `ListDir`, `WatchDir` and `CreateWatcher`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Place {
+#[schema(as = Place)]
+pub struct PathRequest {
     pub path: String,
     /// How many levels of folders `ListDir` lists. The default is 1.
     pub depth: u32,

@@ -394,7 +394,7 @@ impl Browsers {
         // Otherwise a lease that is still starting would save the profile again.
         self.profile_locks.erase(principal);
         end_all(self.leases(principal, None), USER_ERASED).await;
-        self.store.erase_privates(principal).await?;
+        self.store.erase_sealed_records(principal).await?;
         Ok(())
     }
 

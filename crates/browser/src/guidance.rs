@@ -185,16 +185,18 @@ impl Guidance {
             return Err(Error::Missing(format!("nothing is recorded of {site}")));
         }
         let change = Change::remove(KIND, site);
-        self.store.change_privates(principal, [change]).await?;
+        self.store
+            .change_sealed_records(principal, [change])
+            .await?;
         Ok(())
     }
 
     async fn all(&self, principal: &Principal) -> Result<Vec<Named<SiteGuidance>>> {
-        Ok(self.store.privates(principal, KIND).await?)
+        Ok(self.store.sealed_records(principal, KIND).await?)
     }
 
     async fn load(&self, principal: &Principal, site: &str) -> Result<Option<SiteGuidance>> {
-        Ok(self.store.private(principal, KIND, site).await?)
+        Ok(self.store.sealed_record(principal, KIND, site).await?)
     }
 
     async fn load_or_create(&self, principal: &Principal, site: &str) -> Result<SiteGuidance> {
@@ -211,7 +213,9 @@ impl Guidance {
 
     async fn save(&self, principal: &Principal, site: &str, guidance: &SiteGuidance) -> Result<()> {
         let change = Change::put(KIND, site, guidance)?;
-        self.store.change_privates(principal, [change]).await?;
+        self.store
+            .change_sealed_records(principal, [change])
+            .await?;
         Ok(())
     }
 }

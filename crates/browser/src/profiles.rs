@@ -51,7 +51,7 @@ pub fn normalize_name(given: Option<&str>) -> Result<String> {
 }
 
 pub async fn list(store: &Store, principal: &Principal) -> Result<Vec<Profile>> {
-    let rows = store.privates(principal, SUMMARY_KIND).await?;
+    let rows = store.sealed_records(principal, SUMMARY_KIND).await?;
     Ok(rows.into_iter().map(describe).collect())
 }
 
@@ -66,7 +66,7 @@ fn describe(row: Named<Summary>) -> Profile {
 
 /// Loads a profile. One that has never been saved is empty, if the user may have another.
 pub async fn load(store: &Store, principal: &Principal, name: &str) -> Result<Content> {
-    if let Some(content) = store.private(principal, CONTENT_KIND, name).await? {
+    if let Some(content) = store.sealed_record(principal, CONTENT_KIND, name).await? {
         return Ok(content);
     }
     if list(store, principal).await?.len() >= MAX_PROFILES {
@@ -92,7 +92,7 @@ pub async fn save(
         Change::put(SUMMARY_KIND, name, &summary)?,
         Change::put(CONTENT_KIND, name, content)?,
     ];
-    store.change_privates(principal, changes).await?;
+    store.change_sealed_records(principal, changes).await?;
     Ok(())
 }
 
@@ -103,7 +103,7 @@ fn site_of_cookie(cookie: &Value) -> String {
 
 pub async fn delete(store: &Store, principal: &Principal, name: &str) -> Result<()> {
     let summary = store
-        .private::<Summary>(principal, SUMMARY_KIND, name)
+        .sealed_record::<Summary>(principal, SUMMARY_KIND, name)
         .await?;
     if summary.is_none() {
         return Err(Error::Missing(format!(
@@ -114,7 +114,7 @@ pub async fn delete(store: &Store, principal: &Principal, name: &str) -> Result<
         Change::remove(SUMMARY_KIND, name),
         Change::remove(CONTENT_KIND, name),
     ];
-    store.change_privates(principal, changes).await?;
+    store.change_sealed_records(principal, changes).await?;
     store.flush().await?;
     Ok(())
 }

@@ -112,7 +112,7 @@ pub async fn charge(node: &Node, owner: &UserId, request: &mut Parts) -> Result<
     }
 
     let bytes = expected_size(&request.headers);
-    let room = node.sandboxes.take_room(owner, bytes).await?;
+    let room = node.sandboxes.reserve_storage(owner, bytes).await?;
     drop(room);
     Ok(())
 }

@@ -132,7 +132,7 @@ pub async fn remove_harness(node: &Node, name: &str) -> Result<()> {
 pub async fn add_skill(node: &Node, owner: &UserId, tar: Vec<u8>) -> Result<Skill> {
     // A skill is kept as an archive, and once more on the disk of skills.
     let bytes_needed = 2 * tar.len() as u64;
-    let _room = node.sandboxes.take_room(owner, bytes_needed).await?;
+    let _room = node.sandboxes.reserve_storage(owner, bytes_needed).await?;
 
     let skill = node.library.add_skill(owner, tar).await?;
     Ok(skill)

@@ -46,7 +46,7 @@ impl Allowance for StorageMeter {
         let Some(node) = self.node() else {
             return Ok(Box::new(()));
         };
-        match node.sandboxes.take_room(owner, bytes).await {
+        match node.sandboxes.reserve_storage(owner, bytes).await {
             Ok(room) => Ok(Box::new(room)),
             Err(SandboxError::Quota(reason)) => Err(MemoryError::OverQuota(reason)),
             Err(error @ SandboxError::DiskFull) => Err(MemoryError::DiskFull(error.to_string())),

@@ -8,7 +8,7 @@ use dormouse_base::{ChatId, TriggerId, UserId};
 
 use crate::{Result, Store, Transaction};
 
-/// The kind of the private records that are open links to the vault. A stored format.
+/// The kind of the sealed records that are open links to the vault. A stored format.
 pub const VAULT_LINK: &str = "vault link";
 
 #[derive(Debug, Clone)]

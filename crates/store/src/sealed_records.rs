@@ -28,7 +28,7 @@ impl Principal {
     }
 }
 
-/// The saving or the removal of one private record.
+/// The saving or the removal of one sealed record.
 pub struct Change {
     kind: &'static str,
     name: String,
@@ -55,7 +55,7 @@ impl Change {
 }
 
 impl Store {
-    fn open_private<T: DeserializeOwned>(
+    fn unseal_record<T: DeserializeOwned>(
         &self,
         principal: &Principal,
         kind: &str,
@@ -84,7 +84,7 @@ impl Store {
     }
 
     /// Finds a record and unseals it.
-    pub async fn private<T: DeserializeOwned>(
+    pub async fn sealed_record<T: DeserializeOwned>(
         &self,
         principal: &Principal,
         kind: &str,
@@ -102,12 +102,12 @@ impl Store {
         let Some(row) = row else {
             return Ok(None);
         };
-        let record: Named<T> = self.open_private(principal, kind, &row)?;
+        let record: Named<T> = self.unseal_record(principal, kind, &row)?;
         Ok(Some(record.spec))
     }
 
     /// Returns the records of one kind, unsealed and sorted by name.
-    pub async fn privates<T: DeserializeOwned>(
+    pub async fn sealed_records<T: DeserializeOwned>(
         &self,
         principal: &Principal,
         kind: &str,
@@ -122,12 +122,16 @@ impl Store {
             .fetch_all(&self.readers)
             .await?;
         rows.iter()
-            .map(|row| self.open_private(principal, kind, row))
+            .map(|row| self.unseal_record(principal, kind, row))
             .collect()
     }
 
     /// Finds who holds a record. The names of its kind must be random, so that only one can match.
-    pub async fn holder_of_private(&self, kind: &str, name: &str) -> Result<Option<Principal>> {
+    pub async fn holder_of_sealed_record(
+        &self,
+        kind: &str,
+        name: &str,
+    ) -> Result<Option<Principal>> {
         let sql = "SELECT owner, end_user FROM private_records WHERE kind = $1 AND name = $2";
         let row: Option<(UserId, EndUserId)> = sqlx::query_as(sql)
             .bind(kind)
@@ -146,8 +150,8 @@ impl Store {
         Ok(Some(Principal { owner, end_user }))
     }
 
-    /// Returns those of the owner's end users who have a private record.
-    pub async fn end_users_with_privates(&self, owner: &UserId) -> Result<Vec<EndUserId>> {
+    /// Returns those of the owner's end users who have a sealed record.
+    pub async fn end_users_with_sealed_records(&self, owner: &UserId) -> Result<Vec<EndUserId>> {
         let sql = "SELECT DISTINCT end_user FROM private_records
             WHERE owner = $1 AND end_user <> ''";
         let end_users = sqlx::query_scalar(sql)
@@ -158,7 +162,7 @@ impl Store {
     }
 
     /// Applies all of the changes, or none.
-    pub async fn change_privates(
+    pub async fn change_sealed_records(
         &self,
         principal: &Principal,
         changes: impl IntoIterator<Item = Change>,
@@ -186,8 +190,8 @@ impl Store {
         tx.commit().await
     }
 
-    /// Deletes all the private records of one user or end user.
-    pub async fn erase_privates(&self, principal: &Principal) -> Result<()> {
+    /// Deletes all the sealed records of one user or end user.
+    pub async fn erase_sealed_records(&self, principal: &Principal) -> Result<()> {
         sqlx::query("DELETE FROM private_records WHERE owner = $1 AND end_user = $2")
             .bind(&principal.owner)
             .bind(principal.end_user_column())

@@ -141,7 +141,7 @@ impl Turn<'_> {
             let Err(refusal) = self
                 .context
                 .sandboxes
-                .take_room(&self.chat.owner, bytes)
+                .reserve_storage(&self.chat.owner, bytes)
                 .await
             else {
                 return Ok(());

@@ -108,8 +108,8 @@ impl ProcessCursor {
 pub struct LoopProgress {
     /// The API that the chat has used so far, so that a new key never moves it to another vendor.
     pub api: Option<Api>,
-    /// The tokens in the last request and its answer, and how many messages those covered.
-    pub context: (u64, usize),
+    #[serde(rename = "context")]
+    pub context_size: ContextSize,
     /// Files of messages that have yet to be copied into the sandbox.
     pub undelivered: Vec<File>,
     /// The file with the last command's output, if the model has seen all of that output.
@@ -140,10 +140,32 @@ impl LoopProgress {
     fn end_turn(&mut self) {
         let ended = std::mem::take(self);
         self.api = ended.api;
-        self.context = ended.context;
+        self.context_size = ended.context_size;
         self.undelivered = ended.undelivered;
         self.spent_output = ended.spent_output;
         self.begun = ended.begun;
+    }
+}
+
+/// The size of the conversation, as the model last counted it. It is stored as a pair.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(from = "(u64, usize)", into = "(u64, usize)")]
+pub struct ContextSize {
+    /// The tokens in the last request and its answer.
+    pub tokens: u64,
+    /// How many of the conversation's messages those tokens cover.
+    pub messages: usize,
+}
+
+impl From<(u64, usize)> for ContextSize {
+    fn from((tokens, messages): (u64, usize)) -> Self {
+        Self { tokens, messages }
+    }
+}
+
+impl From<ContextSize> for (u64, usize) {
+    fn from(size: ContextSize) -> Self {
+        (size.tokens, size.messages)
     }
 }
 
@@ -190,5 +212,19 @@ impl Preparation {
         let process = self.step.take()?;
         self.stage = self.stage.retry_from();
         Some(process)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_size_of_the_context_is_stored_as_a_pair() {
+        let progress: LoopProgress = serde_json::from_value(json!({"context": [900, 4]})).unwrap();
+        assert_eq!(progress.context_size.tokens, 900);
+        assert_eq!(json!(progress)["context"], json!([900, 4]));
     }
 }

@@ -16,7 +16,7 @@ use dormouse_base::{ChatId, now};
 use dormouse_chat::{Chat, Event, File, Topic};
 use dormouse_sandbox::{Lease, Sandbox};
 
-pub use self::cursor::{Cursor, LoopProgress, Preparation, ProcessCursor, Stage};
+pub use self::cursor::{ContextSize, Cursor, LoopProgress, Preparation, ProcessCursor, Stage};
 use crate::context::Context;
 use crate::error::Error;
 use crate::runner_table::Signals;

@@ -31,7 +31,7 @@ impl GrantStore {
     }
 
     pub async fn list(&self, principal: &Principal) -> Result<Vec<SiteGrant>> {
-        let rows = self.store.privates(principal, KIND).await?;
+        let rows = self.store.sealed_records(principal, KIND).await?;
         Ok(rows.into_iter().filter_map(parse_row).collect())
     }
 
@@ -65,14 +65,16 @@ impl GrantStore {
                 )));
             }
         };
-        self.store.change_privates(principal, [change]).await?;
+        self.store
+            .change_sealed_records(principal, [change])
+            .await?;
         tracing::info!(user = %principal.owner, %agent, %site, access = ?grant.access, "grant changed");
         Ok(())
     }
 
     /// Revokes the grants that an owner and their end users have given an agent.
     pub async fn forget_agent(&self, owner: &UserId, agent: &str) -> Result<()> {
-        for end_user in self.store.end_users_with_privates(owner).await? {
+        for end_user in self.store.end_users_with_sealed_records(owner).await? {
             self.revoke_all(owner, Some(end_user), agent).await?;
         }
         self.revoke_all(owner, None, agent).await
@@ -95,7 +97,9 @@ impl GrantStore {
             }
         }
         if !changes.is_empty() {
-            self.store.change_privates(&principal, changes).await?;
+            self.store
+                .change_sealed_records(&principal, changes)
+                .await?;
         }
         Ok(())
     }

@@ -239,7 +239,7 @@ impl Vault {
 
         let mut changes = Vec::new();
         let mut open_links = 0;
-        for row in self.store.privates::<Link>(principal, KIND).await? {
+        for row in self.store.sealed_records::<Link>(principal, KIND).await? {
             if row.spec.is_expired() {
                 changes.push(Change::remove(KIND, &row.name));
             } else {
@@ -260,7 +260,7 @@ impl Vault {
             expires_at: now() + LIFETIME.as_secs().cast_signed() * 1000,
         };
         changes.push(Change::put(KIND, &hash_of(&token), &link)?);
-        self.store.change_privates(principal, changes).await?;
+        self.store.change_sealed_records(principal, changes).await?;
         Ok(token)
     }
 
@@ -268,12 +268,12 @@ impl Vault {
     async fn find_link(&self, hash: &str) -> Result<(Principal, Link)> {
         let principal = self
             .store
-            .holder_of_private(KIND, hash)
+            .holder_of_sealed_record(KIND, hash)
             .await?
             .ok_or_else(link_gone)?;
         let link = self
             .store
-            .private::<Link>(&principal, KIND, hash)
+            .sealed_record::<Link>(&principal, KIND, hash)
             .await?
             .ok_or_else(link_gone)?;
         let is_abandoned =
@@ -286,7 +286,9 @@ impl Vault {
 
     async fn delete_link(&self, principal: &Principal, hash: &str) -> Result<()> {
         let change = Change::remove(KIND, hash);
-        self.store.change_privates(principal, [change]).await?;
+        self.store
+            .change_sealed_records(principal, [change])
+            .await?;
         Ok(())
     }
 }

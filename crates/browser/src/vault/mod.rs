@@ -54,7 +54,7 @@ impl Vault {
 
     /// All of a user's items, in the order of their names. A row's `name` is the item's id.
     pub(crate) async fn items(&self, principal: &Principal) -> Result<Vec<Named<Item>>> {
-        let mut items = self.store.privates::<Item>(principal, KIND).await?;
+        let mut items = self.store.sealed_records::<Item>(principal, KIND).await?;
         items.sort_by_cached_key(|item| (item.spec.name.to_lowercase(), item.spec.summary()));
         Ok(items)
     }
@@ -138,7 +138,7 @@ impl Vault {
 
         let item = old.updated(entry)?;
         changes.push(Change::put(KIND, &id, &item)?);
-        self.store.change_privates(principal, changes).await?;
+        self.store.change_sealed_records(principal, changes).await?;
         Ok(item.describe(&id))
     }
 
@@ -179,7 +179,9 @@ impl Vault {
         let _writing = self.write_lock.lock().await;
         let row = self.find(principal, key).await?;
         let change = Change::remove(KIND, &row.name);
-        self.store.change_privates(principal, [change]).await?;
+        self.store
+            .change_sealed_records(principal, [change])
+            .await?;
         self.store.flush().await?;
         Ok(row.spec.describe(&row.name))
     }
@@ -216,7 +218,7 @@ impl Vault {
         for (id, item) in &merged.changes {
             changes.push(Change::put(KIND, id, item)?);
         }
-        self.store.change_privates(principal, changes).await?;
+        self.store.change_sealed_records(principal, changes).await?;
         tracing::info!(user = %principal.owner, changed = merged.changes.len(), "logins imported");
         Ok(merged.report)
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::response::Response;
 use dormouse_api::filesystem::{
-    Entries, FileEntry, FileEvent, FileEvents, Move, OneEntry, Place, Watched, Watcher,
+    Entries, FileEntry, FileEvent, FileEvents, Move, OneEntry, PathRequest, Watched, Watcher,
 };
 use dormouse_api::process::Envelope;
 use dormouse_api::units::timestamp;
@@ -63,13 +63,13 @@ async fn perform<T: DeserializeOwned>(
     post,
     path = "/filesystem.Filesystem/Stat",
     security(("sandbox" = [], "token" = [])),
-    request_body = Place,
+    request_body = PathRequest,
     responses((status = 200, body = OneEntry))
 )]
 async fn stat(
     OpenedByToken(sandbox): OpenedByToken,
     call: Call,
-    Body(Place { path, .. }): Body<Place>,
+    Body(PathRequest { path, .. }): Body<PathRequest>,
 ) -> Unary<OneEntry> {
     let entry = perform(&sandbox, &call, Operation::Stat { path }).await?;
     Ok(entry_response(entry))
@@ -80,13 +80,13 @@ async fn stat(
     post,
     path = "/filesystem.Filesystem/MakeDir",
     security(("sandbox" = [], "token" = [])),
-    request_body = Place,
+    request_body = PathRequest,
     responses((status = 200, body = OneEntry))
 )]
 async fn make_dir(
     OpenedByToken(sandbox): OpenedByToken,
     call: Call,
-    Body(Place { path, .. }): Body<Place>,
+    Body(PathRequest { path, .. }): Body<PathRequest>,
 ) -> Unary<OneEntry> {
     let entry = perform(&sandbox, &call, Operation::MakeFolder { path }).await?;
     Ok(entry_response(entry))
@@ -118,13 +118,13 @@ async fn move_entry(
     post,
     path = "/filesystem.Filesystem/Remove",
     security(("sandbox" = [], "token" = [])),
-    request_body = Place,
+    request_body = PathRequest,
     responses((status = 200, description = "Done"))
 )]
 async fn remove_entry(
     OpenedByToken(sandbox): OpenedByToken,
     call: Call,
-    Body(Place { path, .. }): Body<Place>,
+    Body(PathRequest { path, .. }): Body<PathRequest>,
 ) -> Unary<Value> {
     if path.is_empty() {
         return Err(Error::invalid("an empty path would remove the user's home").into());
@@ -138,19 +138,19 @@ async fn remove_entry(
     post,
     path = "/filesystem.Filesystem/ListDir",
     security(("sandbox" = [], "token" = [])),
-    request_body = Place,
+    request_body = PathRequest,
     responses((status = 200, body = Entries))
 )]
 async fn list_dir(
     OpenedByToken(sandbox): OpenedByToken,
     call: Call,
-    Body(place): Body<Place>,
+    Body(body): Body<PathRequest>,
 ) -> Unary<Entries> {
     let user = acting_user(&sandbox, &call);
-    let depth = place.depth.max(1);
+    let depth = body.depth.max(1);
 
     let lease = sandbox.wake().await?;
-    let entries = lease.guest.list(user, place.path, depth).await?;
+    let entries = lease.guest.list(user, body.path, depth).await?;
     Ok(Json(Entries {
         entries: entries.into_iter().map(describe_entry).collect(),
     }))
@@ -161,15 +161,15 @@ async fn list_dir(
     post,
     path = "/filesystem.Filesystem/WatchDir",
     security(("sandbox" = [], "token" = [])),
-    request_body(content = Place, content_type = "application/connect+json"),
+    request_body(content = PathRequest, content_type = "application/connect+json"),
     responses((status = 200, content_type = "application/connect+json", body = Watched))
 )]
 async fn watch_dir(
     OpenedByToken(sandbox): OpenedByToken,
     call: Call,
-    Enveloped(place): Enveloped<Place>,
+    Enveloped(body): Enveloped<PathRequest>,
 ) -> Response {
-    match StreamedWatch::start(&sandbox, call, place).await {
+    match StreamedWatch::start(&sandbox, call, body).await {
         Ok(watch) => watch.respond(),
         Err(error) => failed_stream(error),
     }
@@ -183,15 +183,15 @@ async fn watch_dir(
     post,
     path = "/filesystem.Filesystem/CreateWatcher",
     security(("sandbox" = [], "token" = [])),
-    request_body = Place,
+    request_body = PathRequest,
     responses((status = 200, body = Watcher))
 )]
 async fn create_watcher(
     OpenedByToken(sandbox): OpenedByToken,
     call: Call,
-    Body(place): Body<Place>,
+    Body(body): Body<PathRequest>,
 ) -> Unary<Watcher> {
-    let watcher_id = start_watch(&sandbox, &call, place).await?;
+    let watcher_id = start_watch(&sandbox, &call, body).await?;
     Ok(Json(Watcher { watcher_id }))
 }
 
@@ -237,13 +237,13 @@ async fn remove_watcher(
 }
 
 /// Starts a watch in the guest, and returns its id.
-async fn start_watch(sandbox: &Sandbox, call: &Call, place: Place) -> Result<String> {
+async fn start_watch(sandbox: &Sandbox, call: &Call, body: PathRequest) -> Result<String> {
     let id = dormouse_base::new_id('w');
     let operation = Operation::Watch {
         id: id.clone(),
-        path: place.path,
-        recursive: place.recursive,
-        with_entries: place.include_entry,
+        path: body.path,
+        recursive: body.recursive,
+        with_entries: body.include_entry,
     };
     perform::<()>(sandbox, call, operation).await?;
     Ok(id)
@@ -257,9 +257,9 @@ struct StreamedWatch {
 }
 
 impl StreamedWatch {
-    async fn start(sandbox: &Sandbox, call: Call, place: Place) -> Result<Self> {
+    async fn start(sandbox: &Sandbox, call: Call, body: PathRequest) -> Result<Self> {
         let lease = sandbox.wake().await?;
-        let id = start_watch(sandbox, &call, place).await?;
+        let id = start_watch(sandbox, &call, body).await?;
         Ok(Self { lease, call, id })
     }
 

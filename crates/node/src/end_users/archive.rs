@@ -99,7 +99,7 @@ async fn add_browser_data(
     owner: &UserId,
     end_user: &EndUserId,
 ) -> Result<()> {
-    let holders = node.store.end_users_with_privates(owner).await?;
+    let holders = node.store.end_users_with_sealed_records(owner).await?;
     if !holders.iter().any(|holder| holder == end_user) {
         return Ok(());
     }

@@ -60,7 +60,7 @@ pub async fn list(node: &Node, owner: &UserId) -> Result<Vec<EndUser>> {
         }
     }
     // Vaults and browser profiles are not counted, but their holders are listed.
-    for id in node.store.end_users_with_privates(owner).await? {
+    for id in node.store.end_users_with_sealed_records(owner).await? {
         entry(&mut found, &id);
     }
 

@@ -57,7 +57,7 @@ impl Sandboxes {
     ///
     /// That is refused past the owner's quota, and out of the host's reserve. A
     /// [`SMALL_WRITE`](crate::SMALL_WRITE) may go a little further on both counts.
-    pub async fn take_room(&self, owner: &UserId, bytes: u64) -> Result<Room, Error> {
-        self.shared.take_room(owner, bytes).await
+    pub async fn reserve_storage(&self, owner: &UserId, bytes: u64) -> Result<Room, Error> {
+        self.shared.reserve_storage(owner, bytes).await
     }
 }

@@ -24,7 +24,7 @@ pub fn check(recipe: &Recipe) -> anyhow::Result<()> {
             dormouse_dockerfile::parse(dockerfile)?;
         }
         if let Some(Weights::HuggingFace(name)) = &extras.weights {
-            name.parse::<hub::Wanted>()?;
+            name.parse::<hub::HubModel>()?;
         }
         startup::check_services(extras)?;
     }

@@ -19,7 +19,7 @@ const MAX_SUGGESTED_FILES: usize = 30;
 
 /// A model on Hugging Face, as a user has named it.
 #[derive(Debug, PartialEq)]
-pub struct Wanted {
+pub struct HubModel {
     owner: String,
     repository: String,
     revision: String,
@@ -42,7 +42,7 @@ struct LfsPointer {
     oid: String,
 }
 
-impl FromStr for Wanted {
+impl FromStr for HubModel {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
@@ -57,7 +57,7 @@ impl FromStr for Wanted {
 }
 
 /// Parses `OWNER/REPOSITORY[:QUANTIZATION]`, or the URL of a repository or of one of its files.
-fn parse_name(text: &str) -> Option<Wanted> {
+fn parse_name(text: &str) -> Option<HubModel> {
     let mut name = text.trim().split(['?', '#']).next()?;
     for prefix in ["hf://", "https://", "huggingface.co/", "hf.co/"] {
         name = name.strip_prefix(prefix).unwrap_or(name);
@@ -83,7 +83,7 @@ fn parse_name(text: &str) -> Option<Wanted> {
         None if file.is_empty() => None,
         None => Some(file.join("/")),
     };
-    Some(Wanted {
+    Some(HubModel {
         owner: (*owner).to_owned(),
         repository: (*repository).to_owned(),
         revision: revision.to_owned(),
@@ -162,7 +162,7 @@ fn hub_url(parts: &[&str]) -> anyhow::Result<Url> {
 
 impl BuildJob {
     /// Gets the files of a model, from the cache where it can. Returns each with its path.
-    pub(super) fn take_from_hub(&self, wanted: &Wanted) -> anyhow::Result<Vec<(String, Data)>> {
+    pub(super) fn take_from_hub(&self, wanted: &HubModel) -> anyhow::Result<Vec<(String, Data)>> {
         let files = choose(self.list_hub_files(wanted)?, wanted.selector.as_deref())?;
         let total_size = files
             .iter()
@@ -178,8 +178,8 @@ impl BuildJob {
         Ok(fetched)
     }
 
-    fn list_hub_files(&self, wanted: &Wanted) -> anyhow::Result<Vec<HubFile>> {
-        let Wanted {
+    fn list_hub_files(&self, wanted: &HubModel) -> anyhow::Result<Vec<HubFile>> {
+        let HubModel {
             owner,
             repository,
             revision,
@@ -192,7 +192,7 @@ impl BuildJob {
             .context("cannot read the list of its files")
     }
 
-    fn fetch_hub_file(&self, wanted: &Wanted, file: &HubFile) -> anyhow::Result<Data> {
+    fn fetch_hub_file(&self, wanted: &HubModel, file: &HubFile) -> anyhow::Result<Data> {
         let pointer = file
             .lfs
             .as_ref()
@@ -206,7 +206,7 @@ impl BuildJob {
         }
 
         self.log.info(format!("{label}: downloading"));
-        let Wanted {
+        let HubModel {
             owner,
             repository,
             revision,
@@ -250,7 +250,7 @@ mod tests {
 
     /// Those of `paths` that the model's `name` selects.
     fn chosen(name: &str, paths: &[&str]) -> anyhow::Result<Vec<String>> {
-        let wanted: Wanted = name.parse()?;
+        let wanted: HubModel = name.parse()?;
         let files = paths.iter().map(|&path| HubFile {
             path: path.into(),
             size: 1,

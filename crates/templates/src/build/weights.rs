@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use dormouse_api::template::Weights as Source;
 use dormouse_oci::{Data, Inode, Kind, Tree};
 
-use super::hub::Wanted;
+use super::hub::HubModel;
 use super::{BuildJob, disk};
 use crate::model;
 use crate::spec::{TemplateSpec, Weights};
@@ -36,7 +36,7 @@ impl BuildJob {
     fn get_weight_files(&self, source: &Source) -> anyhow::Result<Vec<(String, Data)>> {
         match source {
             Source::HuggingFace(name) => {
-                let wanted: Wanted = name.parse()?;
+                let wanted: HubModel = name.parse()?;
                 self.take_from_hub(&wanted)
                     .with_context(|| format!("cannot get `{name}`"))
             }

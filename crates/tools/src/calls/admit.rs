@@ -97,7 +97,7 @@ impl Calls {
             size += input.files.values().map(String::len).sum::<usize>();
         }
         let sandboxes = &self.connections.sandboxes;
-        let _ = sandboxes.take_room(&call.owner, size as u64).await?;
+        let _ = sandboxes.reserve_storage(&call.owner, size as u64).await?;
 
         let added = if is_stored_whole {
             self.store.add_call(call).await

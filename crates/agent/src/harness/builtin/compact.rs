@@ -10,6 +10,7 @@ use super::request::{RequestOutcome, Visibility};
 use super::{AgentLoop, tools};
 use crate::error::Error;
 use crate::model_access::{self, Access};
+use crate::turn::ContextSize;
 
 /// Cautious estimates, for the steps whose tokens no model has counted yet.
 const BYTES_PER_TOKEN: u64 = 3;
@@ -109,9 +110,9 @@ impl AgentLoop<'_, '_> {
 
     fn fullness(&self) -> Fullness {
         let limit = model_access::context_tokens(self.settings());
-        let (counted_tokens, counted_messages) = self.progress().context;
-        let uncounted = self.messages.get(counted_messages..).unwrap_or_default();
-        let used = counted_tokens + estimate_tokens(uncounted);
+        let counted = self.progress().context_size;
+        let uncounted = self.messages.get(counted.messages..).unwrap_or_default();
+        let used = counted.tokens + estimate_tokens(uncounted);
 
         if used >= limit {
             Fullness::Full
@@ -231,7 +232,7 @@ impl AgentLoop<'_, '_> {
         self.messages.clear();
         self.add_message(Role::User, parts);
         self.turn.replaces_steps = true;
-        self.progress_mut().context = (0, 0);
+        self.progress_mut().context_size = ContextSize::default();
         self.turn.notice(notice);
         self.turn.commit().await?;
         Ok(Compaction::Done)

@@ -33,7 +33,7 @@ use jiff::Timestamp;
 use self::compact::StepOutcome;
 use crate::error::Error;
 use crate::model_access::{self, Access};
-use crate::turn::{LoopProgress, Turn};
+use crate::turn::{ContextSize, LoopProgress, Turn};
 use crate::{briefing, files};
 
 const SYSTEM_PROMPT: &str = "\
@@ -285,8 +285,11 @@ impl AgentLoop<'_, '_> {
             self.add_message(Role::Assistant, parts);
         }
         if usage.total() > 0 {
-            let counted_messages = self.messages.len();
-            self.progress_mut().context = (usage.total(), counted_messages);
+            let size = ContextSize {
+                tokens: usage.total(),
+                messages: self.messages.len(),
+            };
+            self.progress_mut().context_size = size;
         }
 
         match stop {

@@ -265,7 +265,11 @@ impl Shared {
     }
 
     /// Sets `bytes` aside, both on the host's disk and in the owner's quota.
-    pub async fn take_room(self: &Arc<Self>, owner: &UserId, bytes: u64) -> Result<Room, Error> {
+    pub async fn reserve_storage(
+        self: &Arc<Self>,
+        owner: &UserId,
+        bytes: u64,
+    ) -> Result<Room, Error> {
         let on_host = if bytes <= SMALL_WRITE {
             self.capacity.check_disk_floor()?;
             None
