@@ -55,9 +55,10 @@ impl Thread {
     }
 
     /// The first thread of a chat, which is named after the chat's first message.
-    fn first(chat: &str, agent: &str, date: &str, turn: &TurnRecord) -> Self {
+    fn first(chat: &ChatId, agent: &str, date: &str, turn: &TurnRecord) -> Self {
         let topic = text::slug(&turn.message, 40);
-        let name = format!("{agent}--{topic}-{chat}--{date}").replace("---", "--");
+        let short_id = short_id_of(chat);
+        let name = format!("{agent}--{topic}-{short_id}--{date}").replace("---", "--");
         let heading = format!("# {}\n", escaped_line(&turn.message, 80));
         Self::new(name, agent, &heading)
     }
@@ -92,6 +93,11 @@ impl Thread {
     }
 }
 
+/// The start of a chat's id, which stands for the chat in the names of its notes.
+fn short_id_of(chat: &ChatId) -> &str {
+    prefix(chat, SHORT_CHAT_ID)
+}
+
 fn thread_path(name: &str) -> String {
     format!("{THREADS_FOLDER}/{name}.md")
 }
@@ -112,8 +118,7 @@ impl Memory {
         let batch = format!("{chat}-{}", first.number);
         let mut result = self.queue_observations(first.time, &batch, events).await;
         if result.is_ok() {
-            let short_id = prefix(chat, SHORT_CHAT_ID);
-            result = self.write_turns(short_id, agent, turns).await;
+            result = self.write_turns(chat, agent, turns).await;
         }
         self.track(Job::Journal, result)
     }
@@ -137,7 +142,7 @@ impl Memory {
     }
 
     /// Commits those of `turns`, which is not empty, that the chat's thread lacks.
-    async fn write_turns(&self, chat: &str, agent: &str, turns: &[TurnRecord]) -> Result<()> {
+    async fn write_turns(&self, chat: &ChatId, agent: &str, turns: &[TurnRecord]) -> Result<()> {
         let head = self.head();
         let zone = self.zone();
         let mut changes = self.repository.new_changes()?;
@@ -164,8 +169,9 @@ impl Memory {
             thread.append(agent, turn, time);
 
             let id = format!(
-                "{}-{chat}-{}",
+                "{}-{}-{}",
                 time.strftime("%Y-%m-%dT%H%M%S"),
+                short_id_of(chat),
                 turn.number
             );
             let frontmatter = format_frontmatter(&id, "timeline", &[], "");
@@ -185,9 +191,9 @@ impl Memory {
 
     /// The newest thread of a chat. Its name is looked for and not stored, since forgetting may
     /// change it.
-    async fn latest_thread(&self, commit: &str, chat: &str) -> Result<Option<Thread>> {
+    async fn latest_thread(&self, commit: &str, chat: &ChatId) -> Result<Option<Thread>> {
         let entries = self.folder(THREADS_FOLDER).await.unwrap_or_default();
-        let marker = format!("{chat}--");
+        let marker = format!("{}--", short_id_of(chat));
         let latest = entries
             .iter()
             .filter_map(|entry| entry.name.strip_suffix(".md"))
