@@ -144,13 +144,10 @@ mod tests {
 
     use super::*;
 
-    /// The fields of events that are strings but not free text, and that forgetting leaves.
+    /// The fields of events that are strings but not free text, and that forgetting leaves: ids,
+    /// words that programs match on, and a network rule, which is parsed when it is approved.
     const NOT_FREE_TEXT: &[&str] = &[
-        // Ids, by which records refer to each other.
-        "id", "approval", "option", "image", "key", // Words that programs match on.
-        "kind", "state", "reason",
-        // A network rule, which is parsed again when its question is answered.
-        "rule",
+        "id", "approval", "option", "image", "key", "kind", "state", "reason", "rule",
     ];
 
     /// The names of the fields of events, at any depth, that take any string or any JSON.
