@@ -89,7 +89,7 @@ pub struct Quota {
     pub awake: Option<u64>,
     /// The RAM of the sandboxes that are awake, together.
     pub ram_mib: Option<u64>,
-    /// The space that sandboxes and snapshots take on the host's disk.
+    /// The space that the user's sandboxes, chats and other data take on the host's disk.
     pub disk_mib: Option<u64>,
 }
 

@@ -42,7 +42,7 @@ pub enum Command {
     /// cancelled. A pipe gets the model's text only once that is final: at each tool call, and at
     /// the end of the turn.
     ///
-    /// See docs/owner/app.md for sharing a sandbox, and docs/owner/repositories.md for `--repo`.
+    /// See docs/owner/agents.md for sharing a sandbox, and docs/owner/repositories.md for `--repo`.
     #[command(after_long_help = "Example:\n\n    dormouse chat shell -m 'uname -a'")]
     Chat(chat::ChatArgs),
     /// Manage chats.

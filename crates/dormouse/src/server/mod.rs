@@ -26,7 +26,7 @@ pub enum Command {
     ///
     /// Work in progress gets 10 s to finish. Unfinished turns and queued messages go on at the next
     /// start. The command fails, and names the sandboxes, if any is left running or could not
-    /// write out its files. See docs/reference/configuration.md.
+    /// write out its files. See docs/operating/host-limits.md.
     ///
     /// VMs outlive a server that crashes, and the next `up` adopts them. To end them, run `up` and
     /// then `down`. Without a server, `down` fails and lists them.

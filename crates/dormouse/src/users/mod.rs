@@ -32,7 +32,7 @@ pub enum Command {
     Quota(Format),
     /// List your end users, and export or erase all that is held on one.
     ///
-    /// See docs/owner/memory.md.
+    /// See docs/builder/end-users.md.
     #[command(subcommand)]
     EndUser(end_users::Command),
 }

@@ -49,7 +49,7 @@ pub struct QuotaArgs {
     /// How much RAM the user's awake sandboxes may have together.
     #[arg(long, group = "change", value_name = "SIZE", value_parser = size_limit)]
     ram: Option<Limit>,
-    /// How much of the host's disk the user's sandboxes and snapshots may take.
+    /// How much of the host's disk the user's sandboxes, chats and other data may take.
     #[arg(long, group = "change", value_name = "SIZE", value_parser = size_limit)]
     disk: Option<Limit>,
     /// Go back to the limits in the server's configuration.

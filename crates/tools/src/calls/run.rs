@@ -119,7 +119,11 @@ impl Calls {
 
         if let Some(target) = target_of(call) {
             let reader = Audience::of(caller);
-            return self.connections.call(target, action, input, reader).await;
+            let effect = tool.tool.effect;
+            return self
+                .connections
+                .call(target, action, effect, input, reader)
+                .await;
         }
         let Some(namespace) = self.catalog.builtin(&tool.namespace) else {
             return Err(FailureMessage::Failed(replaced_message(&tool.namespace)));

@@ -265,7 +265,7 @@ impl Shared {
     }
 
     /// Sets `bytes` aside, both on the host's disk and in the owner's quota.
-    pub async fn take_room(
+    pub async fn reserve_storage(
         self: &Arc<Self>,
         owner: &UserId,
         bytes: u64,
