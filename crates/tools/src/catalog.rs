@@ -11,7 +11,7 @@ use crate::connections::Connections;
 use crate::error::Error;
 use crate::grants::Grants;
 use crate::permission::{Permission, ToolWithPermission};
-use crate::tool::{ASYNC, Effect, Namespace, Role, Tool, ToolCaller, ToolGroup};
+use crate::tool::{ASYNC, DynNamespace, Effect, Role, Tool, ToolCaller, ToolGroup};
 use crate::{mail, names};
 
 const MAX_CONNECTION_NAME: usize = 40;
@@ -38,14 +38,14 @@ const RESERVED_NAMES: &[&str] = &[
 ];
 
 pub struct Catalog {
-    builtin: Vec<Box<dyn Namespace>>,
+    builtin: Vec<Box<dyn DynNamespace>>,
     connections: Arc<Connections>,
     grants: Arc<Grants>,
 }
 
 impl Catalog {
     pub fn new(
-        builtin: Vec<Box<dyn Namespace>>,
+        builtin: Vec<Box<dyn DynNamespace>>,
         connections: Arc<Connections>,
         grants: Arc<Grants>,
     ) -> Self {
@@ -57,7 +57,7 @@ impl Catalog {
     }
 
     /// The built-in namespace of this name, even if a connection has taken its place.
-    pub fn builtin(&self, name: &str) -> Option<&dyn Namespace> {
+    pub fn builtin(&self, name: &str) -> Option<&dyn DynNamespace> {
         let found = self.builtin.iter().find(|builtin| builtin.name() == name)?;
         Some(&**found)
     }
@@ -148,7 +148,7 @@ impl Catalog {
         &self,
         owner: &UserId,
         name: &str,
-    ) -> Result<Option<&dyn Namespace>, Error> {
+    ) -> Result<Option<&dyn DynNamespace>, Error> {
         let Some(builtin) = self.builtin(name) else {
             return Ok(None);
         };
@@ -219,7 +219,7 @@ fn may_know_of(connection: &ToolGroup, caller: &ToolCaller, rules: &ToolRules) -
     })
 }
 
-fn builtin_group(builtin: &dyn Namespace, caller: &ToolCaller) -> ToolGroup {
+fn builtin_group(builtin: &dyn DynNamespace, caller: &ToolCaller) -> ToolGroup {
     ToolGroup {
         namespace: builtin.name().to_owned(),
         tools: builtin.tools(caller),

@@ -58,7 +58,9 @@ pub use permission::{Neighbour, Permission, ToolWithPermission};
 pub use rate::Rate;
 pub use rules::{change_rules, check_rules};
 pub use speak::Speech;
-pub use tool::{Effect, FailureMessage, File, Input, Namespace, Output, Role, Tool, ToolCaller};
+pub use tool::{
+    DynNamespace, Effect, FailureMessage, File, Input, Namespace, Output, Role, Tool, ToolCaller,
+};
 pub use web::Web;
 
 /// The entry to this crate. Its methods that make calls are in `command`, and those that change
@@ -75,7 +77,7 @@ impl Tools {
     pub async fn open(
         store: Store,
         conversations: Conversations,
-        builtin: Vec<Box<dyn Namespace>>,
+        builtin: Vec<Box<dyn DynNamespace>>,
         connections: Arc<Connections>,
     ) -> Result<Arc<Self>, Error> {
         let sandboxes = connections.sandboxes.clone();

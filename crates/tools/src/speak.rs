@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_gateway::Gateway;
 use dormouse_secrets::Secrets;
@@ -76,7 +75,6 @@ impl Speech {
     }
 }
 
-#[async_trait]
 impl Namespace for Speech {
     fn name(&self) -> &'static str {
         "speak"

@@ -4,12 +4,12 @@
 
 use std::collections::BTreeMap;
 
-use async_trait::async_trait;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 pub use dormouse_api::tools::Effect;
 use dormouse_base::text::safe_file_name;
 use dormouse_base::{CallId, ChatId, EndUserId, MemoryId, SandboxId, UserId, canonical_json};
+use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -28,14 +28,12 @@ const MAX_LIST_ITEMS: usize = 50;
 /// description.
 ///
 /// ```
-/// use async_trait::async_trait;
 /// use dormouse_base::CallId;
 /// use dormouse_tools::{Effect, FailureMessage, Input, Namespace, Output, Tool, ToolCaller};
 /// use serde_json::json;
 ///
 /// struct Text;
 ///
-/// #[async_trait]
 /// impl Namespace for Text {
 ///     fn name(&self) -> &'static str {
 ///         "text"
@@ -65,7 +63,6 @@ const MAX_LIST_ITEMS: usize = 50;
 ///     }
 /// }
 /// ```
-#[async_trait]
 pub trait Namespace: Send + Sync {
     /// The first word of the namespace's commands, and its name in rules.
     fn name(&self) -> &'static str;
@@ -80,13 +77,51 @@ pub trait Namespace: Send + Sync {
     ///
     /// By now the call has been permitted and stored, and `input` has passed the tool's schema.
     /// This runs at most once for each call, and goes on even if the caller disconnects.
-    async fn call(
+    fn call(
         &self,
         caller: &ToolCaller,
         id: &CallId,
         action: &str,
         input: &Input,
-    ) -> Result<Output, FailureMessage>;
+    ) -> impl Future<Output = Result<Output, FailureMessage>> + Send;
+}
+
+/// A [`Namespace`] as a trait object. Every namespace implements this.
+///
+/// `async_trait` would save this second trait. But the compiler proves anew for each of its methods
+/// that all the types below are `Send`, which takes seconds for each namespace.
+pub trait DynNamespace: Send + Sync {
+    fn name(&self) -> &'static str;
+
+    fn tools(&self, caller: &ToolCaller) -> Vec<Tool>;
+
+    fn call<'a>(
+        &'a self,
+        caller: &'a ToolCaller,
+        id: &'a CallId,
+        action: &'a str,
+        input: &'a Input,
+    ) -> BoxFuture<'a, Result<Output, FailureMessage>>;
+}
+
+impl<T: Namespace> DynNamespace for T {
+    fn name(&self) -> &'static str {
+        Namespace::name(self)
+    }
+
+    fn tools(&self, caller: &ToolCaller) -> Vec<Tool> {
+        Namespace::tools(self, caller)
+    }
+
+    fn call<'a>(
+        &'a self,
+        caller: &'a ToolCaller,
+        id: &'a CallId,
+        action: &'a str,
+        input: &'a Input,
+    ) -> BoxFuture<'a, Result<Output, FailureMessage>> {
+        Box::pin(Namespace::call(self, caller, id, action, input))
+    }
 }
 
 /// Who makes a call. A stored format.

@@ -7,7 +7,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use dormouse_base::{CallId, blocking, clip};
 use dormouse_gateway::{Gateway, RedirectError, RequestError, SandboxEgress, follow_redirects};
 use dormouse_sandbox::Sandboxes;
@@ -68,7 +67,6 @@ struct Page {
     bytes: Vec<u8>,
 }
 
-#[async_trait]
 impl Namespace for Web {
     fn name(&self) -> &'static str {
         "web"

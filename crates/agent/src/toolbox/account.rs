@@ -5,7 +5,6 @@
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_tools::{Effect, FailureMessage, Input, Namespace, Output, Role, Tool, ToolCaller};
 use serde_json::json;
@@ -14,7 +13,6 @@ use super::{Toolbox, unknown_action};
 
 pub struct Account(pub Arc<Toolbox>);
 
-#[async_trait]
 impl Namespace for Account {
     /// The first word of the command, as in `tools account show`.
     fn name(&self) -> &'static str {

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_chat::{Chat, Latest, PARENT, root_of};
 use dormouse_tools::{
@@ -27,7 +26,6 @@ pub struct AgentMessages {
     rate: Rate,
 }
 
-#[async_trait]
 impl Namespace for AgentMessages {
     fn name(&self) -> &'static str {
         "agent_message"

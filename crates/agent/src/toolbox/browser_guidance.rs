@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_browser::{Client, Guidance, Principal, Record};
 use dormouse_tools::{Effect, FailureMessage, Input, Namespace, Output, Tool, ToolCaller};
@@ -12,7 +11,6 @@ use super::{Toolbox, unknown_action};
 
 pub struct BrowserGuidance(pub Arc<Toolbox>);
 
-#[async_trait]
 impl Namespace for BrowserGuidance {
     fn name(&self) -> &'static str {
         "browser_guidance"

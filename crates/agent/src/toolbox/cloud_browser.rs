@@ -5,7 +5,6 @@
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_tools::Effect::{self, Read, Write};
 use dormouse_tools::{FailureMessage, Input, Namespace, Output, Tool, ToolCaller};
@@ -15,7 +14,6 @@ use super::browser_client::{BrowserClient, on_page, personal_for_sandboxes};
 
 pub struct CloudBrowser(pub Arc<Toolbox>);
 
-#[async_trait]
 impl Namespace for CloudBrowser {
     fn name(&self) -> &'static str {
         "cloud_browser"

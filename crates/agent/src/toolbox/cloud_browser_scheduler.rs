@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use dormouse_api::browser::NewLease;
 use dormouse_base::{CallId, LeaseId};
 use dormouse_browser::{Browsers, Client};
@@ -14,7 +13,6 @@ use super::{Toolbox, unknown_action};
 
 pub struct Scheduler(pub Arc<Toolbox>);
 
-#[async_trait]
 impl Namespace for Scheduler {
     fn name(&self) -> &'static str {
         "cloud_browser_scheduler"

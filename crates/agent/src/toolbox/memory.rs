@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_memory::{Author, Memory, MemoryKey};
 use dormouse_tools::{Effect, FailureMessage, Input, Namespace, Output, Role, Tool, ToolCaller};
@@ -16,7 +15,6 @@ const MAX_LIMIT: u64 = 200;
 
 pub struct Notes(pub Arc<Toolbox>);
 
-#[async_trait]
 impl Namespace for Notes {
     fn name(&self) -> &'static str {
         "memory"
@@ -124,7 +122,6 @@ async fn write(
 
 pub struct Observations(pub Arc<Toolbox>);
 
-#[async_trait]
 impl Namespace for Observations {
     fn name(&self) -> &'static str {
         "observations"

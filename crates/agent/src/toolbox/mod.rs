@@ -24,7 +24,9 @@ use std::time::Duration;
 use dormouse_browser::Browsers;
 use dormouse_chat::Chat;
 use dormouse_sandbox::Sandbox;
-use dormouse_tools::{Connections, FailureMessage, Namespace, Role, Speech, Tool, ToolCaller, Web};
+use dormouse_tools::{
+    Connections, DynNamespace, FailureMessage, Role, Speech, Tool, ToolCaller, Web,
+};
 
 use crate::chats;
 use crate::context::Context;
@@ -45,7 +47,7 @@ pub struct Toolbox {
 
 impl Toolbox {
     /// Every built-in namespace of tools.
-    pub fn namespaces(self, speech: Speech) -> Vec<Box<dyn Namespace>> {
+    pub fn namespaces(self, speech: Speech) -> Vec<Box<dyn DynNamespace>> {
         let web = Web {
             sandboxes: self.context.sandboxes.clone(),
             gateway: self.context.gateway.clone(),

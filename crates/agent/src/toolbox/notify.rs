@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_tools::{
     Effect, FailureMessage, Input, Namespace, Output, Rate, Role, Tool, ToolCaller,
@@ -20,7 +19,6 @@ pub struct Notify {
     rate: Rate,
 }
 
-#[async_trait]
 impl Namespace for Notify {
     fn name(&self) -> &'static str {
         "notify"

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_chat::{Chat, Schedule, describe_schedule};
 use dormouse_store::Trigger;
@@ -15,7 +14,6 @@ use crate::triggers;
 
 pub struct Schedules(pub Arc<Toolbox>);
 
-#[async_trait]
 impl Namespace for Schedules {
     fn name(&self) -> &'static str {
         "schedule"

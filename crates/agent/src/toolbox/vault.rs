@@ -4,7 +4,6 @@
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use dormouse_api::vault::ItemKind;
 use dormouse_base::CallId;
 use dormouse_browser::Client;
@@ -18,7 +17,6 @@ const MAX_LISTED: usize = 100;
 
 pub struct Vault(pub Arc<Toolbox>);
 
-#[async_trait]
 impl Namespace for Vault {
     fn name(&self) -> &'static str {
         "vault"

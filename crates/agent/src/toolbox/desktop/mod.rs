@@ -5,7 +5,6 @@ mod x11;
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use dormouse_base::CallId;
 use dormouse_sandbox::Sandbox;
 use dormouse_templates::desktop;
@@ -23,7 +22,6 @@ const MAX_NOTCHES: u64 = 100;
 
 pub struct Desktop(pub Arc<Toolbox>);
 
-#[async_trait]
 impl Namespace for Desktop {
     fn name(&self) -> &'static str {
         desktop::NAME
