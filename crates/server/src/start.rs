@@ -206,7 +206,9 @@ impl HttpServer {
             let _ = socket.set_nodelay(true);
         });
         let (keep_serving, stopped) = oneshot::channel();
-        let serving = axum::serve(listener, router).with_graceful_shutdown(async move {
+        // Given the router itself, axum would copy all its routes for each connection.
+        let service = router.into_make_service();
+        let serving = axum::serve(listener, service).with_graceful_shutdown(async move {
             let _ = stopped.await;
         });
         let task = tokio::spawn(serving.into_future());

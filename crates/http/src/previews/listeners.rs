@@ -224,7 +224,8 @@ async fn serve(
         // Without it the connection is only slower.
         let _ = socket.set_nodelay(true);
     });
-    let serving = axum::serve(listener, router).with_graceful_shutdown(shutdown);
+    let serving =
+        axum::serve(listener, router.into_make_service()).with_graceful_shutdown(shutdown);
     if let Err(error) = serving.await {
         tracing::warn!(%error, "a preview's listener failed");
     }
