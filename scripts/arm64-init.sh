@@ -20,5 +20,5 @@ fi
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=gcc
 RUSTFLAGS='-Ctarget-feature=+crt-static -Crelocation-model=static' cargo build --quiet --locked --ignore-rust-version \
-    --package dormouse-guest --example init --profile guest --target $target --target-dir "$folder/build"
+    --package dormouse-guest-init --example init --profile guest --target $target --target-dir "$folder/build"
 cp "$folder/build/$target/guest/examples/init" "$folder/init"

@@ -28,7 +28,7 @@ fn build() -> PathBuf {
             "build",
             "--locked",
             "--package",
-            "dormouse-guest",
+            "dormouse-guest-init",
             "--example",
             "init",
             "--profile",
