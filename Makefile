@@ -3,6 +3,7 @@ export PATH := $(PATH):$(HOME)/.cargo/bin
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 ARCH := $(shell uname -m)
+IS_ROOT := $(if $(filter 0,$(shell id -u)),yes)
 NPM_ARCH := $(if $(filter aarch64,$(ARCH)),arm64,x64)
 DORMOUSE := $(TARGET)/release/dormouse
 RUFF_VERSION := 0.17.8
@@ -46,6 +47,7 @@ CARGO_WITH_CLIPPY := RUSTC_WORKSPACE_WRAPPER=$(abspath scripts/rustc-with-clippy
 TEST_THREADS := --test-threads $(shell echo $$((16 * $$(nproc))))
 RUN_TESTS := $(CARGO_WITH_CLIPPY) test --workspace --locked --tests -- $(TEST_THREADS)
 RUN_VM_TESTS := $(CARGO_WITH_CLIPPY) test --workspace --locked --test vm -- $(TEST_THREADS)
+RUN_DOC_TESTS := $(CARGO_WITH_CLIPPY) test --workspace --locked --doc
 # Groups of the tests in crates/dormouse/tests/vm.
 ABOVE_THE_MACHINE := acp:: api:: app:: automation:: background:: boxes::services:: browsers:: gateway::approvals:: \
 	gateway::clients:: gateway::policy:: gateway::protocols:: harnesses:: https:: memory:: operations:: package:: \
@@ -63,8 +65,9 @@ ON_THE_DRIVER := acp:: backups:: chats:: crashes:: files:: firecracker:: forks::
 NOT_ON_KVM := dockerfiles::an_unfinished_build:: a_delegated_cgroup dockerfiles::a_multi_stage_dockerfile:: a_resume_that_goes_wrong \
 	hundreds_of_life_cycles the_benchmark
 
-.PHONY: arm64-init run build release package client test test-full test-kvm test-ready lint lint-rust lint-others \
-	bench bench-app bench-gateway bench-kvm generate openapi setup setup-test setup-full
+.PHONY: arm64-init run build release package client test test-full test-kvm test-ready test-on-vms test-on-containers \
+	lint lint-rust lint-others bench bench-app bench-gateway bench-kvm generate openapi \
+	setup setup-compiler setup-test setup-full
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -91,16 +94,22 @@ client:
 	cargo build --release --locked -p dormouse --no-default-features --target-dir $(TARGET)/client
 
 # As root, what does not depend on the kind of machine is tested on containers, which takes a third of the time.
-# Those tests often wait, above all for a template that another builds, so more of them run than there are cores.
+# Tests often wait, so the two halves run side by side.
 test: test-ready
-ifeq ($(shell id -u),0)
-	$(RUN_TESTS) $(addprefix --skip ,$(ABOVE_THE_MACHINE))
-	DORMOUSE_TEST_DRIVER=container DORMOUSE_TEST_SLOTS=$$(($$(nproc) + 2)) \
-		$(RUN_TESTS) $(ABOVE_THE_MACHINE) $(ON_CONTAINERS_TOO)
+ifeq ($(IS_ROOT),yes)
+	@$(MAKE) --no-print-directory test-on-containers & containers=$$!; \
+		$(MAKE) --no-print-directory test-on-vms; vms=$$?; wait $$containers && exit $$vms
 else
 	$(RUN_TESTS)
+	$(RUN_DOC_TESTS)
 endif
-	$(CARGO_WITH_CLIPPY) test --workspace --locked --doc
+
+test-on-vms:
+	$(RUN_TESTS) $(addprefix --skip ,$(ABOVE_THE_MACHINE))
+
+test-on-containers:
+	DORMOUSE_TEST_DRIVER=container $(RUN_TESTS) $(ABOVE_THE_MACHINE) $(ON_CONTAINERS_TOO)
+	$(RUN_DOC_TESTS)
 
 # Runs every test on VMs, the slow ones too. Then some again: with the portable way of saving RAM, on the lean kernel,
 # and on containers.
@@ -108,7 +117,7 @@ test-full: setup-full test-ready $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64) $(RELEAS
 	DORMOUSE_TEST_RELEASED_PROGRAM=$(abspath $(RELEASED)) $(RUN_TESTS) --include-ignored
 	DORMOUSE_TEST_SAVE_RAM=full $(RUN_VM_TESTS)
 	DORMOUSE_TEST_KERNEL=lean $(RUN_VM_TESTS) --include-ignored $(ON_THE_KERNEL)
-	@if [ "$$(id -u)" = 0 ]; then set -x; export DORMOUSE_TEST_DRIVER=container; $(RUN_VM_TESTS) && \
+	@if [ "$(IS_ROOT)" ]; then set -x; export DORMOUSE_TEST_DRIVER=container; $(RUN_VM_TESTS) && \
 		$(RUN_VM_TESTS) --ignored boxes::desktop boxes::model soak::; \
 	else echo 'SKIPPED: the suite on containers, which need root' >&2; fi
 
@@ -117,13 +126,14 @@ test-kvm: setup-test release $(GUEST_PYTHON) $(REGISTRY) $(SDK)
 	scripts/kvm/run.sh test --include-ignored $(addprefix --skip ,$(NOT_ON_KVM)) $(ON_THE_DRIVER)
 
 # The other linters and the tests' tools take the time in which the compiler leaves a core idle.
-test-ready: setup-test
+# So do the system's packages, unless sudo might ask for a password in the middle of the compiler's output.
+test-ready: $(if $(IS_ROOT),setup-compiler,setup-test)
 	@nice $(MAKE) --silent lint-others $(TEST_TOOLS) & others=$$!; \
 		$(MAKE) --no-print-directory lint-rust; rust=$$?; wait $$others && exit $$rust
 
 lint: lint-rust lint-others
 
-lint-rust: setup-test
+lint-rust: setup-compiler
 	cargo fmt --all --check
 	$(CARGO_WITH_CLIPPY) test --workspace --locked --all-targets --no-run
 	cargo clippy -p dormouse --no-default-features --locked -- -D warnings
@@ -161,6 +171,9 @@ openapi:
 
 setup:
 	@scripts/setup.sh
+
+setup-compiler:
+	@scripts/setup.sh compiler
 
 setup-test:
 	@scripts/setup.sh test

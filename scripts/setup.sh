@@ -2,6 +2,7 @@
 # Installs the system packages that are missing, and checks Rust. Only apt-get runs as root.
 # It never removes a package: where apt could install something only by removing another, it stops.
 # With the argument `test` it also installs what the linters and tests need, and with `full` what the slow tests do.
+# With `compiler` it installs only what it takes to compile and lint the Rust code.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -13,19 +14,23 @@ is_backport() {
     is_installed "$1" && dpkg-query --show --showformat '${Version}\n' "$1" | grep -q '~bpo'
 }
 
-packages='ca-certificates debian-archive-keyring e2fsprogs fakechroot fakeroot gcc git libc6-dev mmdebstrap
-    squashfs-tools uidmap'
-qemu='qemu-system-x86'
-[ "$(uname -m)" != aarch64 ] || qemu='qemu-system-arm'
-packages="$packages $qemu"
+purpose=${1:-run}
+
+packages='ca-certificates gcc git libc6-dev'
 # Any npm will do for building the app and installing harnesses, and Debian's conflicts with others.
 command -v npm >/dev/null || packages="$packages npm"
-[ -z "${1:-}" ] || packages="$packages libnss3-tools pebble python3 python3-venv shellcheck"
-# Docker's containerd.io has a runc too, and conflicts with Debian's. An ordinary user's PATH may lack sbin.
-[ -z "${1:-}" ] || (PATH=$PATH:/usr/sbin && command -v runc >/dev/null) || is_installed containerd.io ||
-    packages="$packages runc"
-[ -z "${1:-}" ] || command -v chromium >/dev/null || command -v google-chrome >/dev/null || packages="$packages chromium"
-if [ "${1:-}" = full ]; then
+if [ "$purpose" != compiler ]; then
+    qemu='qemu-system-x86'
+    [ "$(uname -m)" != aarch64 ] || qemu='qemu-system-arm'
+    packages="$packages debian-archive-keyring e2fsprogs fakechroot fakeroot mmdebstrap squashfs-tools uidmap $qemu"
+fi
+if [ "$purpose" = test ] || [ "$purpose" = full ]; then
+    packages="$packages libnss3-tools pebble python3 python3-venv shellcheck"
+    # Docker's containerd.io has a runc too, and conflicts with Debian's. An ordinary user's PATH may lack sbin.
+    (PATH=$PATH:/usr/sbin && command -v runc >/dev/null) || is_installed containerd.io || packages="$packages runc"
+    command -v chromium >/dev/null || command -v google-chrome >/dev/null || packages="$packages chromium"
+fi
+if [ "$purpose" = full ]; then
     packages="$packages bc bison dropbear-bin flex libelf-dev openssl python3-pip ripgrep xz-utils"
     [ "$(uname -m)" = aarch64 ] || packages="$packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-system-arm"
     command -v go >/dev/null || packages="$packages golang-go"
@@ -55,7 +60,7 @@ if [ -z "$found" ] || [ "$(printf '%s\n' "$needed" "$found" | sort -V | head -n 
     fi
     fail "dormouse needs Rust $needed or newer, and this machine has ${found:-none}" "$fix"
 fi
-if [ "${1:-}" = test ] && ! { cargo clippy --version && cargo fmt --version; } >/dev/null 2>&1; then
+if [ "$purpose" != run ] && ! { cargo clippy --version && cargo fmt --version; } >/dev/null 2>&1; then
     rustup component add clippy rustfmt || fail 'clippy or rustfmt is missing' 'rustup component add clippy rustfmt'
 fi
 
