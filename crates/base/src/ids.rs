@@ -211,6 +211,31 @@ id_type!(
     /// A build of a template. The id has the form of a UUID, as at E2B.
     BuildId
 );
+id_type!(
+    /// A link to a preview of a sandbox's port.
+    PreviewLinkId,
+    'l'
+);
+id_type!(
+    /// A user's secret. One also has a name, which is a plain string.
+    SecretId,
+    'k'
+);
+id_type!(
+    /// A connection to an MCP server or a mail account. Users know it only by its name.
+    ConnectionId,
+    'n'
+);
+id_type!(
+    /// An invitation to pair a device.
+    InvitationId,
+    'i'
+);
+id_type!(
+    /// A piece of unsaved work that a memory keeps as files.
+    UnsavedId,
+    'w'
+);
 
 /// A paired device is a credential under its own id.
 impl From<&DeviceId> for CredentialId {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use axum::http::StatusCode;
-use dormouse_base::CredentialId;
+use dormouse_base::{CredentialId, InvitationId};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_node::credentials::{Credential, Credentials};
 use dormouse_store::Device;
@@ -52,7 +52,7 @@ struct Secret {
 /// What a link and its code both stand for.
 #[derive(Clone)]
 struct Invitation {
-    id: String,
+    id: InvitationId,
     issuer: Credential,
 }
 
@@ -134,7 +134,7 @@ impl Pairings {
         let token = random_text::<TOKEN_LENGTH>();
         let code = random_text::<CODE_LENGTH>();
         let invitation = Invitation {
-            id: dormouse_base::new_id('i'),
+            id: InvitationId::generate(),
             issuer: issuer.clone(),
         };
 

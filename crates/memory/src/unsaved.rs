@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use dormouse_base::SandboxId;
+use dormouse_base::{SandboxId, UnsavedId};
 use fs_err as fs;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
@@ -30,7 +30,7 @@ const SET_ASIDE_FOLDER: &str = ".git/unsaved/";
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Unsaved {
-    pub id: String,
+    pub id: UnsavedId,
     pub sandbox: SandboxId,
     /// Why the work could not be saved.
     pub reason: String,
@@ -55,7 +55,7 @@ pub struct UnsavedFile {
 impl Default for Unsaved {
     fn default() -> Self {
         Self {
-            id: String::new(),
+            id: UnsavedId::from(""),
             sandbox: SandboxId::from(""),
             reason: String::new(),
             time: 0,
@@ -68,7 +68,7 @@ impl Default for Unsaved {
 impl Unsaved {
     pub(crate) fn new(sandbox: &SandboxId, reason: &str) -> Self {
         Self {
-            id: dormouse_base::new_id('w'),
+            id: UnsavedId::generate(),
             sandbox: sandbox.clone(),
             reason: text::printable(reason),
             time: dormouse_base::now(),

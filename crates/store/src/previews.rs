@@ -1,7 +1,7 @@
 //! Links to previews, and the host's ports that previews keep through a restart. Both are deleted
 //! with their sandbox.
 
-use dormouse_base::{CredentialId, SandboxId, UserId, now};
+use dormouse_base::{CredentialId, PreviewLinkId, SandboxId, UserId, now};
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
@@ -19,7 +19,7 @@ pub struct PreviewRow {
 /// A link to a preview. Its token is derived from its id and the master key, and is not stored.
 #[derive(Debug, Clone)]
 pub struct PreviewLinkRow {
-    pub id: String,
+    pub id: PreviewLinkId,
     /// The id of the key or device that asked for the link.
     pub issuer: CredentialId,
     pub sandbox: SandboxId,
@@ -78,7 +78,7 @@ impl Store {
         rows.iter().map(link_from_row).collect()
     }
 
-    pub async fn remove_preview_links(&self, ids: &[String]) -> Result<()> {
+    pub async fn remove_preview_links(&self, ids: &[PreviewLinkId]) -> Result<()> {
         let mut tx = self.begin().await?;
         for id in ids {
             sqlx::query("DELETE FROM preview_links WHERE id = $1")

@@ -1,6 +1,6 @@
 //! Users' secrets, and the server's own sealed values.
 
-use dormouse_base::{UserId, new_id, now, random};
+use dormouse_base::{SecretId, UserId, now, random};
 use secrecy::SecretString;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,7 +11,7 @@ use crate::{Result, Store, json, to_json};
 
 /// A user's secret. [`Store::unseal`] gives its value.
 pub struct SecretRow<T> {
-    pub id: String,
+    pub id: SecretId,
     pub owner: UserId,
     pub name: String,
     pub spec: T,
@@ -54,7 +54,7 @@ impl Store {
 
         let mut tx = self.begin().await?;
         let row = sqlx::query(sql)
-            .bind(new_id('k'))
+            .bind(SecretId::generate())
             .bind(owner)
             .bind(name)
             .bind(to_json(spec)?)
@@ -82,7 +82,7 @@ impl Store {
             .unseal(&secret.owner, &secret.name, &secret.sealed)
     }
 
-    pub async fn remove_secret(&self, id: &str) -> Result<()> {
+    pub async fn remove_secret(&self, id: &SecretId) -> Result<()> {
         sqlx::query("DELETE FROM secrets WHERE id = $1")
             .bind(id)
             .execute(&self.writer)

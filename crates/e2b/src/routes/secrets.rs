@@ -23,7 +23,7 @@ pub fn routes() -> OpenApiRouter<Arc<Node>> {
 
 fn describe(secret: dormouse_secrets::Secret) -> Secret {
     Secret {
-        id: secret.id,
+        id: secret.id.into(),
         name: secret.name,
         current_version: secret.version,
         metadata: secret.spec.metadata,

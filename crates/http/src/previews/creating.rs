@@ -47,7 +47,7 @@ pub async fn create(
         .create(issuer, sandbox, options.port, options.lifetime)
         .await?;
     Ok(Preview {
-        id: Some(link.id),
+        id: Some(link.id.into()),
         url: format!("{origin}/?{TOKEN_PARAMETER}={token}"),
         token: Some(token),
         expires_at: Some(timestamp(link.expires_at)),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use dormouse_base::{SandboxId, now};
+use dormouse_base::{PreviewLinkId, SandboxId, now};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_node::Node;
 use dormouse_node::credentials::Credential;
@@ -38,7 +38,7 @@ impl Link {
 /// The links of every sandbox.
 pub struct Links {
     node: Arc<Node>,
-    by_id: Arc<Mutex<HashMap<String, Link>>>,
+    by_id: Arc<Mutex<HashMap<PreviewLinkId, Link>>>,
 }
 
 impl Links {
@@ -77,7 +77,7 @@ impl Links {
 
         let created_at = now();
         let row = PreviewLinkRow {
-            id: dormouse_base::new_id('l'),
+            id: PreviewLinkId::generate(),
             issuer: issuer.id.clone(),
             sandbox: sandbox.id.clone(),
             port,
@@ -126,7 +126,7 @@ impl Links {
         let mut links = self.of_sandbox(sandbox);
         links.retain(|link| matches(&link.row));
 
-        let ids: Vec<String> = links.iter().map(|link| link.row.id.clone()).collect();
+        let ids: Vec<PreviewLinkId> = links.iter().map(|link| link.row.id.clone()).collect();
         self.node.store.remove_preview_links(&ids).await?;
         for link in &links {
             link.ended.cancel();

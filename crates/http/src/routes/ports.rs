@@ -11,6 +11,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
 use dormouse_api::network::{NewPreview, Preview, PreviewLink, TUNNEL};
 use dormouse_api::units::timestamp;
+use dormouse_base::PreviewLinkId;
 use dormouse_http_common::auth::{Authenticated, OwnSandbox};
 use dormouse_http_common::cutoff::Cutoff;
 use dormouse_http_common::error::{Error, Result};
@@ -105,7 +106,7 @@ async fn list_preview_links(
 async fn withdraw_preview_link(
     OwnSandbox(sandbox): OwnSandbox,
     State(app): State<App>,
-    Path((_, id)): Path<(String, String)>,
+    Path((_, id)): Path<(String, PreviewLinkId)>,
 ) -> Result<StatusCode> {
     let links = app.preview_links();
     let existed = links.withdraw(&sandbox.id, |link| link.id == id).await?;
@@ -222,7 +223,7 @@ fn server_name(headers: &HeaderMap) -> Result<Authority> {
 
 fn describe(link: PreviewLinkRow) -> PreviewLink {
     PreviewLink {
-        id: link.id,
+        id: link.id.into(),
         port: link.port,
         made_by: link.issuer.into(),
         created_at: timestamp(link.created_at),

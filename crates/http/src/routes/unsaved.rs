@@ -141,7 +141,7 @@ fn describe(work: UnsavedWork) -> api::Unsaved {
 
 fn describe_files(work: Unsaved) -> api::Unsaved {
     api::Unsaved {
-        id: work.id,
+        id: work.id.into(),
         sandbox: work.sandbox.into(),
         time: timestamp(work.time),
         reason: work.reason,

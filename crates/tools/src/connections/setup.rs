@@ -1,7 +1,7 @@
 //! Adds, replaces and removes a connection.
 
 use dormouse_api::tools::{self as api, NewConnection};
-use dormouse_base::{UserId, new_id};
+use dormouse_base::{ConnectionId, UserId};
 use dormouse_sandbox::Rule;
 use dormouse_store::Table;
 
@@ -131,7 +131,7 @@ impl Connections {
             }
         };
         Ok(Spec {
-            id: new_id('n'),
+            id: ConnectionId::generate(),
             account_changes: 0,
             kind,
             timeout_seconds: timeout_of(new),

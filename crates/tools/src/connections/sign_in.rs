@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use dormouse_base::{UserId, clip, now, random};
+use dormouse_base::{ConnectionId, UserId, clip, now, random};
 use tokio_util::sync::CancellationToken;
 
 use super::credentials::{Credential, TokenError};
@@ -32,7 +32,7 @@ pub struct SignIn {
     pub redirect: String,
     /// Cancelled when the key or device that began the sign-in is revoked.
     pub revoked: CancellationToken,
-    connection_id: String,
+    connection_id: ConnectionId,
     /// The PKCE code verifier.
     verifier: String,
     expires_at: i64,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use dormouse_api::tools as api;
-use dormouse_base::SandboxId;
+use dormouse_base::{ConnectionId, SandboxId};
 use serde::{Deserialize, Serialize};
 
 use crate::tool::{Effect, Tool};
@@ -14,7 +14,7 @@ use crate::{mail, oauth};
 pub struct Spec {
     /// Names the connection's sealed values, so that a new connection of the same name never meets
     /// an old one's.
-    pub id: String,
+    pub id: ConnectionId,
     /// How often the owner has signed in again, perhaps to another account.
     #[serde(default)]
     pub account_changes: u32,
@@ -136,7 +136,7 @@ mod tests {
 
     fn server_listing(tools: Vec<Tool>) -> Spec {
         Spec {
-            id: "id".to_owned(),
+            id: "id".into(),
             account_changes: 0,
             kind: Kind::Remote {
                 url: "https://mcp.test/mcp".to_owned(),
