@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 use crate::approval::{Choice, Question};
 use crate::event::File;
 use crate::repository::{Checkout, NewCheckout};
+use crate::sandbox::SandboxState;
 use crate::tools::Verdict;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -107,7 +108,7 @@ pub struct Chat {
     /// The id of the chat's sandbox. It is empty for a repository chat before its first message.
     pub sandbox: String,
     /// The sandbox's state. It is null if the chat has no sandbox; the next message makes one.
-    pub sandbox_state: Option<String>,
+    pub sandbox_state: Option<SandboxState>,
     pub repository: Option<Checkout>,
     /// For a task agent's chat, the id of the chat that started it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -128,10 +129,32 @@ pub struct Chat {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Latest {
-    /// What last happened: `sent`, `finished`, `failed`, `stopped`, `needs_you`, or `notified` for
-    /// a message that the agent sent with `tools notify`.
-    pub kind: String,
+    pub kind: LatestKind,
     pub text: String,
+}
+
+// This type is also stored, so its serialized names must not change.
+/// What last happened in a chat. `notified` is a message that the agent sent with `tools notify`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum LatestKind {
+    /// The owner sent a message.
+    Sent,
+    /// The owner cancelled a turn.
+    Stopped,
+    Finished,
+    Failed,
+    /// An approval waits for the owner.
+    NeedsYou,
+    /// The agent sent the owner a message or a link. A turn may or may not be running.
+    Notified,
+}
+
+impl LatestKind {
+    /// Whether the owner should be notified. They are not told of what they did themselves.
+    pub fn needs_notification(self) -> bool {
+        !matches!(self, Self::Sent | Self::Stopped)
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]

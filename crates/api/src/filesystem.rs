@@ -31,10 +31,9 @@ pub struct Move {
 #[serde(rename_all = "camelCase")]
 pub struct FileEntry {
     pub name: String,
-    /// `FILE_TYPE_FILE`, `FILE_TYPE_DIRECTORY` or `FILE_TYPE_SYMLINK`. A symbolic link has the type
-    /// of its target, if the target exists.
+    /// A symbolic link has the type of its target, if the target exists.
     #[serde(rename = "type")]
-    pub kind: String,
+    pub kind: FileKind,
     pub path: String,
     /// The size in bytes, as a decimal string.
     pub size: String,
@@ -49,6 +48,17 @@ pub struct FileEntry {
     pub is_symlink: bool,
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub metadata: Map,
+}
+
+/// The type of a file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub enum FileKind {
+    #[serde(rename = "FILE_TYPE_FILE")]
+    File,
+    #[serde(rename = "FILE_TYPE_DIRECTORY")]
+    Directory,
+    #[serde(rename = "FILE_TYPE_SYMLINK")]
+    Symlink,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -72,11 +82,25 @@ pub struct Watcher {
 pub struct FileEvent {
     /// The path of what has changed, relative to the watched folder.
     pub name: String,
-    /// `EVENT_TYPE_` followed by `CREATE`, `WRITE`, `REMOVE`, `RENAME` or `CHMOD`.
     #[serde(rename = "type")]
-    pub kind: String,
+    pub kind: FileEventKind,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub entry: Option<Box<FileEntry>>,
+}
+
+/// What has happened to a watched file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub enum FileEventKind {
+    #[serde(rename = "EVENT_TYPE_CREATE")]
+    Create,
+    #[serde(rename = "EVENT_TYPE_WRITE")]
+    Write,
+    #[serde(rename = "EVENT_TYPE_REMOVE")]
+    Remove,
+    #[serde(rename = "EVENT_TYPE_RENAME")]
+    Rename,
+    #[serde(rename = "EVENT_TYPE_CHMOD")]
+    Chmod,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::display::display_as_serialized;
+
 /// The state of a running server.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct ServerStatus {
@@ -142,6 +144,16 @@ pub enum Progress {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Kernel {
-    /// The kernel that guests boot: `lean`, `debian`, or for containers `host`.
-    pub kind: String,
+    pub kind: KernelKind,
 }
+
+/// The kernel that guests boot. Containers run on the host's own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum KernelKind {
+    Host,
+    Debian,
+    Lean,
+}
+
+display_as_serialized!(KernelKind);

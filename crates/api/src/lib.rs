@@ -10,6 +10,7 @@ pub mod automation;
 pub mod browser;
 pub mod chat;
 pub mod device;
+mod display;
 pub mod event;
 pub mod filesystem;
 pub mod home;

@@ -59,26 +59,47 @@ pub struct Report {
     pub problems: Vec<Problem>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Problem {
     pub path: String,
     pub line: usize,
-    /// `broken_link`, `broken_anchor`, `frontmatter`, `id`, `duplicate_id`, `status`, `name` or
-    /// `conflict`.
-    pub kind: String,
+    pub kind: ProblemKind,
     pub message: String,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+/// What is wrong in a note.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ProblemKind {
+    BrokenLink,
+    BrokenAnchor,
+    Frontmatter,
+    Id,
+    DuplicateId,
+    Status,
+    Name,
+    Conflict,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Commit {
     pub id: String,
     pub author: String,
-    /// Who made the commit, according to the commit itself: `sandbox`, `person` or `server`.
-    pub by: String,
+    /// Who made the commit, according to the commit itself.
+    pub by: AuthorKind,
     pub time: String,
     pub subject: String,
     /// The first 20 paths that the commit changes.
     pub paths: Vec<String>,
+}
+
+/// The kind of a commit's author.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum AuthorKind {
+    Sandbox,
+    Person,
+    Server,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]

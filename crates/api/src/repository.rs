@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::display::display_as_serialized;
+
 // This type holds a secret, so it has no `Debug` and cannot be logged.
 /// A request to connect an account at a forge.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -22,14 +24,23 @@ pub struct NewForge {
 pub struct Forge {
     /// The forge's host, with its port unless that is 443.
     pub name: String,
-    /// `github`, or `gitea` for both Gitea and Forgejo.
-    pub kind: String,
+    pub kind: ForgeKind,
     pub url: String,
     /// The account's user name at the forge.
     pub login: String,
     pub git_name: String,
     pub git_email: String,
 }
+
+/// The software that a forge runs. `gitea` stands for both Gitea and Forgejo.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ForgeKind {
+    GitHub,
+    Gitea,
+}
+
+display_as_serialized!(ForgeKind);
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Repository {
@@ -99,8 +110,16 @@ pub struct NewPull {
 pub struct Pull {
     pub number: u64,
     pub url: String,
-    /// `open`, `closed` or `merged`.
-    pub state: String,
+    pub state: PullState,
+}
+
+/// The state of a pull request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PullState {
+    Open,
+    Closed,
+    Merged,
 }
 
 /// What a chat has changed in its repository.
@@ -117,8 +136,7 @@ pub struct Diff {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct FileDiff {
     pub path: String,
-    /// `added`, `deleted`, `renamed` or `modified`.
-    pub kind: String,
+    pub kind: ChangeKind,
     /// The number of lines added.
     pub added: u64,
     /// The number of lines removed.
@@ -128,3 +146,16 @@ pub struct FileDiff {
     /// Whether `patch` was truncated.
     pub cut: bool,
 }
+
+/// How a file has changed.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    Added,
+    Deleted,
+    Renamed,
+    #[default]
+    Modified,
+}
+
+display_as_serialized!(ChangeKind);

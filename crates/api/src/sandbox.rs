@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::display::display_as_serialized;
 pub use crate::maps::{Map, Others};
 use crate::network::Policy;
 pub use crate::template::Template;
@@ -155,8 +156,7 @@ pub struct Sandbox {
     pub ram_mib: u64,
     #[serde(rename = "diskSizeMB")]
     pub disk_mib: u64,
-    /// `running` or `paused`.
-    pub state: String,
+    pub state: RunState,
     pub paused_retention_seconds: Option<u64>,
     pub expires_at: Option<String>,
     pub metadata: Map,
@@ -172,18 +172,41 @@ pub struct Sandbox {
     /// What happens to the sandbox at its timeout. Left out of lists.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lifecycle: Option<Lifecycle>,
-    /// What is kept while the sandbox is paused: `full` or `filesystem`.
+    /// What is kept while the sandbox is paused.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub pause_mode: Option<String>,
+    pub pause_mode: Option<PauseMode>,
     pub dormouse: SandboxExtras,
+}
+
+/// A sandbox's state in E2B's terms.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RunState {
+    Running,
+    Paused,
+}
+
+/// What a paused sandbox has kept: its RAM and its disk (`full`), or only its disk (`filesystem`).
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PauseMode {
+    Full,
+    Filesystem,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Lifecycle {
     pub auto_resume: bool,
-    /// `kill` or `pause`.
-    pub on_timeout: String,
+    pub on_timeout: TimeoutAction,
+}
+
+/// What happens to a sandbox at its timeout.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum TimeoutAction {
+    Kill,
+    Pause,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -205,8 +228,7 @@ pub struct Retention {
 #[serde(rename_all = "camelCase")]
 pub struct SandboxExtras {
     pub name: Option<String>,
-    /// `starting`, `awake`, `asleep`, `cold` or `failed`.
-    pub state: String,
+    pub state: SandboxState,
     /// Why the sandbox has failed, if it has.
     pub failure: Option<String>,
     pub agent: Option<String>,
@@ -226,6 +248,20 @@ pub struct SandboxExtras {
     #[serde(default)]
     pub services: Vec<String>,
 }
+
+/// The state of a sandbox's machine. One that is `asleep` has saved RAM, and one that is `cold` or
+/// `failed` has only its disk.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SandboxState {
+    Starting,
+    Awake,
+    Asleep,
+    Cold,
+    Failed,
+}
+
+display_as_serialized!(SandboxState);
 
 /// A request to connect to a sandbox, which wakes it if need be.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]

@@ -232,9 +232,17 @@ pub struct BuildStatus {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct LogEntry {
     pub timestamp: String,
-    /// `info` or `warn`.
-    pub level: String,
+    pub level: LogLevel,
     pub message: String,
+}
+
+// This type is also stored, so its serialized names must not change.
+/// The severity of an entry in a build's log.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum LogLevel {
+    Info,
+    Warn,
 }
 
 /// Why a build has failed.

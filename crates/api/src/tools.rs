@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use crate::display::display_as_serialized;
+
 /// Verdicts by pattern. A pattern is `NAMESPACE.ACTION`, `NAMESPACE` or `*`, after an optional
 /// `main:`, `task:` or `user:`.
 pub type ToolRules = BTreeMap<String, Verdict>;
@@ -105,8 +107,7 @@ pub struct NewMailAccount {
 pub struct Connection {
     /// The connection's name, which is also the namespace of its tools.
     pub name: String,
-    /// `remote`, `local` or `mail`.
-    pub kind: String,
+    pub kind: ConnectionKind,
     /// The remote server's URL, the local server's command, or the mail account's address.
     pub target: String,
     /// The sandbox that a local server runs in.
@@ -121,17 +122,38 @@ pub struct Connection {
     pub sign_in: Option<String>,
 }
 
+/// What a connection leads to: a remote MCP server, a local one in a sandbox, or a mail account.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ConnectionKind {
+    Remote,
+    Local,
+    Mail,
+}
+
+display_as_serialized!(ConnectionKind);
+
 /// A service that can be connected by name.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Offer {
     pub name: String,
     pub title: String,
-    /// What the owner must give: `key`, `client` (an OAuth client's id and secret), `mail`, or
-    /// `nothing`.
-    pub needs: String,
+    pub needs: Requirement,
     pub hint: String,
     /// Where the owner can get what is needed.
     pub help_url: Option<String>,
+}
+
+/// What the owner must give to connect a service. `client` is an OAuth client's id and secret.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Requirement {
+    Nothing,
+    Key,
+    #[serde(rename = "client")]
+    OAuthClient,
+    #[serde(rename = "mail")]
+    MailAccount,
 }
 
 /// An entry in the log of tool calls.
@@ -146,8 +168,7 @@ pub struct ToolCall {
     /// `asking`, `running`, `done`, `failed`, `unknown`, `invalid`, `denied` or `rejected`.
     pub status: String,
     pub error: Option<String>,
-    /// Who made the call: `main`, `task`, `sandbox` or `owner`.
-    pub role: String,
+    pub role: CallerRole,
     pub agent: Option<String>,
     pub chat: Option<String>,
     pub sandbox: Option<String>,
@@ -156,6 +177,18 @@ pub struct ToolCall {
     pub created_at: String,
     pub ended_at: Option<String>,
 }
+
+/// Who made a call: a chat's main agent, a task agent, a sandbox without a chat, or the owner.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum CallerRole {
+    Main,
+    Task,
+    Sandbox,
+    Owner,
+}
+
+display_as_serialized!(CallerRole);
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Skill {

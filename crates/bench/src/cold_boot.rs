@@ -1,7 +1,7 @@
 //! Times what starts with a cold boot: a desktop, the lean kernel, and a harness.
 
 use anyhow::{Context, bail, ensure};
-use dormouse_api::host::{Harness, Kernel, Progress};
+use dormouse_api::host::{Harness, Kernel, KernelKind, Progress};
 use dormouse_api::sandbox::Sandbox;
 use serde_json::{Value, json};
 
@@ -71,7 +71,7 @@ async fn use_lean_kernel(rig: &Rig) -> anyhow::Result<()> {
     let last_progress = await_build(rig, &format!("{KERNEL}/build")).await?;
     let kernel: Kernel = rig.api.get_and_read(KERNEL).await?;
     ensure!(
-        kernel.kind == "lean",
+        kernel.kind == KernelKind::Lean,
         "cannot build the kernel: {last_progress}"
     );
     Ok(())

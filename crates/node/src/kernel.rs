@@ -2,37 +2,19 @@
 
 use std::sync::Arc;
 
+use dormouse_api::host::KernelKind;
 use dormouse_templates::Progress;
 
 use crate::{Error, Node, Result};
 
-/// The kernel that sandboxes run on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    /// The host's own kernel, since sandboxes are containers.
-    Host,
-    Debian,
-    Lean,
-}
-
-impl Kind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Host => "host",
-            Self::Debian => "debian",
-            Self::Lean => "lean",
-        }
-    }
-}
-
 /// The kernel that the next boot uses.
-pub fn in_use(node: &Node) -> Kind {
+pub fn in_use(node: &Node) -> KernelKind {
     if !node.sandboxes.has_vms() {
-        Kind::Host
+        KernelKind::Host
     } else if node.platform.has_lean_kernel() {
-        Kind::Lean
+        KernelKind::Lean
     } else {
-        Kind::Debian
+        KernelKind::Debian
     }
 }
 

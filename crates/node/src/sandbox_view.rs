@@ -21,23 +21,23 @@ pub fn started_at(sandbox: &Sandbox) -> i64 {
     }
 }
 
-/// The API's `state` of the sandbox: `running` or `paused`.
-pub fn state_name(sandbox: &Sandbox) -> &'static str {
+/// The API's `state` of the sandbox.
+pub fn run_state(sandbox: &Sandbox) -> api::RunState {
     if sandbox.is_running() {
-        "running"
+        api::RunState::Running
     } else {
-        "paused"
+        api::RunState::Paused
     }
 }
 
 /// What a paused sandbox has kept: its RAM and disk, or only its disk.
-fn pause_mode(sandbox: &Sandbox, state: State) -> Option<&'static str> {
+fn pause_mode(sandbox: &Sandbox, state: State) -> Option<api::PauseMode> {
     if sandbox.is_running() {
         return None;
     }
     match state {
-        State::Cold | State::Failed => Some("filesystem"),
-        State::Starting | State::Awake | State::Asleep => Some("full"),
+        State::Cold | State::Failed => Some(api::PauseMode::Filesystem),
+        State::Starting | State::Awake | State::Asleep => Some(api::PauseMode::Full),
     }
 }
 
@@ -68,17 +68,17 @@ pub fn describe(sandbox: &Sandbox) -> api::Sandbox {
         cpu_count: spec.cpus,
         ram_mib: spec.ram_mib,
         disk_mib: spec.disk_mib,
-        state: state_name(sandbox).into(),
+        state: run_state(sandbox),
         paused_retention_seconds: retention_ms.map(|millis| millis.unsigned_abs() / 1000),
         expires_at: expires_at.map(timestamp),
         metadata: spec.metadata.clone(),
         network: None,
         allow_internet_access: None,
         lifecycle: None,
-        pause_mode: pause_mode(sandbox, status.state).map(String::from),
+        pause_mode: pause_mode(sandbox, status.state),
         dormouse: api::SandboxExtras {
             name: sandbox.name.clone(),
-            state: status.state.name().into(),
+            state: status.state.into(),
             failure: status.failure,
             agent: spec.labels.get(AGENT_LABEL).cloned(),
             chat: spec.labels.get(CHAT_LABEL).cloned(),

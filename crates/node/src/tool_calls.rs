@@ -1,6 +1,6 @@
 //! Calls of tools from the owner's side: the owner as a caller, and a call as the owner sees it.
 
-use dormouse_api::tools::ToolCall;
+use dormouse_api::tools::{CallerRole, ToolCall};
 use dormouse_api::units::timestamp;
 use dormouse_base::UserId;
 use dormouse_tools::{Call, Role, ToolCaller};
@@ -22,13 +22,19 @@ pub fn owner_as_caller(owner: UserId) -> ToolCaller {
 pub fn describe(call: Call) -> ToolCall {
     let record = call.spec;
     let caller = record.caller;
+    let role = match caller.role {
+        Role::Main => CallerRole::Main,
+        Role::Task => CallerRole::Task,
+        Role::Sandbox => CallerRole::Sandbox,
+        Role::Owner => CallerRole::Owner,
+    };
     ToolCall {
         id: call.id.into(),
         path: record.path,
         arguments: record.input.arguments,
         status: call.status,
         error: record.error,
-        role: caller.role.name().into(),
+        role,
         agent: caller.agent,
         chat: caller.chat.map(String::from),
         sandbox: caller.sandbox.map(String::from),

@@ -1,5 +1,7 @@
 //! A sandbox's state as callers see it, and its phase as the database stores it.
 
+use dormouse_api::sandbox::SandboxState;
+
 use crate::guest::Guest;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -38,6 +40,18 @@ impl State {
     /// Whether a sandbox in this state has a machine, or is getting one.
     pub(crate) fn is_up(self) -> bool {
         matches!(self, Self::Starting | Self::Awake)
+    }
+}
+
+impl From<State> for SandboxState {
+    fn from(state: State) -> Self {
+        match state {
+            State::Starting => Self::Starting,
+            State::Awake => Self::Awake,
+            State::Asleep => Self::Asleep,
+            State::Cold => Self::Cold,
+            State::Failed => Self::Failed,
+        }
     }
 }
 

@@ -14,8 +14,11 @@ import { ActionRow, ItemRow } from "../ui/rows";
 
 const CONNECTIONS_PATH = "/api/v1/connections";
 
+/** One of the server's offers, or the app's own, which asks for a URL. */
+type ListedOffer = Omit<Offer, "needs"> & { needs: Offer["needs"] | "url" };
+
 /** Listed after the server's own offers, for any server that those do not cover. */
-const CUSTOM_OFFER: Offer = {
+const CUSTOM_OFFER: ListedOffer = {
   name: "",
   title: "Another MCP server",
   needs: "url",
@@ -103,7 +106,7 @@ function MailFields(): VNode {
 }
 
 interface NewConnectionProps {
-  offer: Offer;
+  offer: ListedOffer;
   onAdded: (connection: Connection) => void;
   onClose: () => void;
 }
@@ -221,7 +224,7 @@ function ConnectionSheet({ connection, onChange, onClose }: ConnectionSheetProps
 }
 
 /** Loads the user's connections, and the offers that they have not taken up. */
-async function loadConnections(): Promise<{ connections: Connection[]; offers: Offer[] }> {
+async function loadConnections(): Promise<{ connections: Connection[]; offers: ListedOffer[] }> {
   const [connections, allOffers] = await Promise.all([
     getJson<Connection[]>(CONNECTIONS_PATH),
     getJson<Offer[]>("/api/v1/offers"),
@@ -232,7 +235,7 @@ async function loadConnections(): Promise<{ connections: Connection[]; offers: O
 
 export function Connections(): VNode {
   const loaded = useLoad(loadConnections, []);
-  const [adding, setAdding] = useState<Offer>();
+  const [adding, setAdding] = useState<ListedOffer>();
   const [selected, setSelected] = useState<Connection>();
   // A sign-in ends in another tab, so the list is reloaded when the user comes back.
   useAbortableEffect((stop) => onResume(loaded.reload, stop), []);

@@ -2,6 +2,7 @@
 //!
 //! The text comes from a guest, so it may be anything.
 
+use dormouse_api::repository::ChangeKind;
 use dormouse_base::{clip, tail};
 
 const MAX_FILES: usize = 1000;
@@ -24,28 +25,6 @@ pub struct Change {
     pub patch: String,
     /// Whether `patch` was truncated. The numbers of lines are still complete.
     pub cut: bool,
-}
-
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum ChangeKind {
-    Added,
-    Deleted,
-    Renamed,
-    #[default]
-    Modified,
-}
-
-/// Gives the kind's name in the API.
-impl From<ChangeKind> for String {
-    fn from(kind: ChangeKind) -> Self {
-        let name = match kind {
-            ChangeKind::Added => "added",
-            ChangeKind::Deleted => "deleted",
-            ChangeKind::Renamed => "renamed",
-            ChangeKind::Modified => "modified",
-        };
-        name.into()
-    }
 }
 
 #[derive(Default)]

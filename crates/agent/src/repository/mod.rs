@@ -30,7 +30,7 @@ pub(crate) use self::changes::follow_current_branch;
 pub use self::changes::{Changes, changes, publish};
 pub use self::checkout::RepositoryRequest;
 pub(crate) use self::checkout::{plan_checkout, share_checkout};
-pub use self::diff::{Change, ChangeKind};
+pub use self::diff::Change;
 pub use self::polling::watch_pulls;
 pub(crate) use self::prepare::prepare;
 pub(crate) use self::pushes::SandboxPushGuard;

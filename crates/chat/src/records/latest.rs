@@ -1,5 +1,6 @@
 //! What was last said or asked in a chat, for lists and push notifications.
 
+pub use dormouse_api::chat::LatestKind;
 use dormouse_api::event::{Ending, StopReason};
 use dormouse_base::text::one_line;
 use serde::{Deserialize, Serialize};
@@ -13,28 +14,6 @@ pub const MAX_LATEST: usize = 300;
 pub struct Latest {
     pub kind: LatestKind,
     pub text: String,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum LatestKind {
-    /// The owner sent a message.
-    Sent,
-    /// The owner cancelled a turn.
-    Stopped,
-    Finished,
-    Failed,
-    /// An approval waits for the owner.
-    NeedsYou,
-    /// The agent sent the owner a message or a link. A turn may or may not be running.
-    Notified,
-}
-
-impl LatestKind {
-    /// Whether the owner should be notified. They are not told of what they did themselves.
-    pub fn needs_notification(self) -> bool {
-        !matches!(self, Self::Sent | Self::Stopped)
-    }
 }
 
 impl Latest {

@@ -75,7 +75,7 @@ async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
     output::list(format, &forges, headings, |forge| {
         [
             forge.name.clone(),
-            forge.kind.clone(),
+            forge.kind.to_string(),
             forge.login.clone(),
             format!("{} <{}>", forge.git_name, forge.git_email),
         ]

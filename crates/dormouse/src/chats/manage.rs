@@ -114,7 +114,10 @@ fn describe_state(chat: &Chat) -> String {
     if is_working {
         return "working".into();
     }
-    chat.sandbox_state.clone().unwrap_or_default()
+    match chat.sandbox_state {
+        Some(state) => state.to_string(),
+        None => String::new(),
+    }
 }
 
 async fn print_log(client: &Client, id: &str) -> anyhow::Result<()> {

@@ -1,7 +1,7 @@
 //! Makes, lists, wakes and ends sandboxes.
 
 use clap::Args;
-use dormouse_api::sandbox::{NewSandbox, Pause, PauseExtras, Sandbox};
+use dormouse_api::sandbox::{NewSandbox, Pause, PauseExtras, Sandbox, SandboxState};
 use reqwest::StatusCode;
 use serde::Serialize;
 use serde_json::json;
@@ -74,7 +74,7 @@ async fn create_sandbox(client: &Client, request: &NewSandbox) -> anyhow::Result
 struct Row {
     id: String,
     name: Option<String>,
-    state: String,
+    state: SandboxState,
     template: String,
     agent: Option<String>,
     chat: Option<String>,
@@ -103,7 +103,7 @@ impl Row {
         [
             self.id.clone(),
             self.name.clone().unwrap_or_default(),
-            self.state.clone(),
+            self.state.to_string(),
             self.template.clone(),
             self.agent.clone().unwrap_or_default(),
         ]

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use clap::{ArgGroup, Args};
 use dormouse_api::template::{
-    BuildStatus, Login, NewBuild, Recipe, RecipeExtras, Requested, Service, Status, UploadLink,
-    Weights,
+    BuildStatus, LogLevel, Login, NewBuild, Recipe, RecipeExtras, Requested, Service, Status,
+    UploadLink, Weights,
 };
 use dormouse_api::units;
 use reqwest::{Method, Url};
@@ -309,7 +309,7 @@ async fn follow_log(client: &Client, build: &Requested) -> anyhow::Result<()> {
         let report: BuildStatus = client.send_with_retry(request).await?.json().await?;
 
         for entry in &report.log_entries {
-            if entry.level == "warn" {
+            if entry.level == LogLevel::Warn {
                 note(format_args!("warning: {}", entry.message));
             } else {
                 note(&entry.message);

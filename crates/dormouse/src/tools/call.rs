@@ -124,7 +124,7 @@ pub async fn print_log(client: &Client, limit: u32, format: Format) -> anyhow::R
         [
             call.created_at.clone(),
             caller.cloned().unwrap_or_default(),
-            call.role.clone(),
+            call.role.to_string(),
             call.path.clone(),
             call.status.clone(),
             output::first_chars(&call.arguments.to_string(), ARGUMENT_CHARS),

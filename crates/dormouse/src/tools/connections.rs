@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use clap::Args;
-use dormouse_api::tools::{Connection, NewConnection, NewMailAccount, OAuthClient, Offer};
+use dormouse_api::tools::{
+    Connection, NewConnection, NewMailAccount, OAuthClient, Offer, Requirement,
+};
 use dormouse_api::units;
 use reqwest::{Method, Response};
 
@@ -123,7 +125,7 @@ pub async fn add(client: &Client, args: AddArgs) -> anyhow::Result<()> {
     let offer_needs = offers
         .iter()
         .find(|offer| is_offer && offer.name == args.name)
-        .map(|offer| offer.needs.as_str());
+        .map(|offer| offer.needs);
     let key = read_key(&args, offer_needs)?;
     let client_secret = read_client_secret(&args.oauth, offer_needs)?;
 
@@ -169,10 +171,11 @@ pub async fn add(client: &Client, args: AddArgs) -> anyhow::Result<()> {
 }
 
 /// Reads a key or an app password from stdin, if this connection needs one.
-fn read_key(args: &AddArgs, offer_needs: Option<&str>) -> anyhow::Result<Option<String>> {
+fn read_key(args: &AddArgs, offer_needs: Option<Requirement>) -> anyhow::Result<Option<String>> {
     let is_mail = args.mail.address.is_some();
     let is_requested = args.key || args.header.is_some();
-    let is_usual = args.oauth.client_id.is_none() && (is_mail || offer_needs == Some("key"));
+    let is_usual =
+        args.oauth.client_id.is_none() && (is_mail || offer_needs == Some(Requirement::Key));
     if !is_requested && !is_usual {
         return Ok(None);
     }
@@ -187,9 +190,9 @@ fn read_key(args: &AddArgs, offer_needs: Option<&str>) -> anyhow::Result<Option<
 /// Reads the OAuth client's secret from stdin, if this connection needs one.
 fn read_client_secret(
     oauth: &OAuthOptions,
-    offer_needs: Option<&str>,
+    offer_needs: Option<Requirement>,
 ) -> anyhow::Result<Option<String>> {
-    let is_usual = oauth.client_id.is_some() && offer_needs == Some("client");
+    let is_usual = oauth.client_id.is_some() && offer_needs == Some(Requirement::OAuthClient);
     if !oauth.client_secret && !is_usual {
         return Ok(None);
     }
@@ -257,7 +260,7 @@ pub async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
     output::list(format, &connections, headings, |connection| {
         [
             connection.name.clone(),
-            connection.kind.clone(),
+            connection.kind.to_string(),
             connection.tools.to_string(),
             connection.target.clone(),
             connection.problem.clone().unwrap_or_default(),

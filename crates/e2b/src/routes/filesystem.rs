@@ -7,7 +7,8 @@ use std::sync::Arc;
 use axum::Json;
 use axum::response::Response;
 use dormouse_api::filesystem::{
-    Entries, FileEntry, FileEvent, FileEvents, Move, OneEntry, PathRequest, Watched, Watcher,
+    Entries, FileEntry, FileEvent, FileEventKind, FileEvents, FileKind, Move, OneEntry,
+    PathRequest, Watched, Watcher,
 };
 use dormouse_api::process::Envelope;
 use dormouse_api::units::timestamp;
@@ -316,15 +317,15 @@ fn event_envelopes(events: Vec<Event>) -> Vec<Envelope<Watched>> {
 
 fn describe_event(event: Event) -> FileEvent {
     let kind = match event.change {
-        Change::Create => "EVENT_TYPE_CREATE",
-        Change::Write => "EVENT_TYPE_WRITE",
-        Change::Remove => "EVENT_TYPE_REMOVE",
-        Change::Rename => "EVENT_TYPE_RENAME",
-        Change::Chmod => "EVENT_TYPE_CHMOD",
+        Change::Create => FileEventKind::Create,
+        Change::Write => FileEventKind::Write,
+        Change::Remove => FileEventKind::Remove,
+        Change::Rename => FileEventKind::Rename,
+        Change::Chmod => FileEventKind::Chmod,
     };
     FileEvent {
         name: event.name,
-        kind: kind.into(),
+        kind,
         entry: event.entry.map(|entry| Box::new(describe_entry(entry))),
     }
 }
@@ -337,9 +338,9 @@ fn entry_response(entry: Entry) -> Json<OneEntry> {
 
 fn describe_entry(entry: Entry) -> FileEntry {
     let (kind, type_letter) = match FileType::from_raw_mode(entry.mode) {
-        FileType::Directory => ("FILE_TYPE_DIRECTORY", 'd'),
-        FileType::Symlink => ("FILE_TYPE_SYMLINK", 'L'),
-        _ => ("FILE_TYPE_FILE", '-'),
+        FileType::Directory => (FileKind::Directory, 'd'),
+        FileType::Symlink => (FileKind::Symlink, 'L'),
+        _ => (FileKind::File, '-'),
     };
     let name = entry.path.rsplit('/').find(|name| !name.is_empty());
     // A guest may report any time at all.
@@ -347,7 +348,7 @@ fn describe_entry(entry: Entry) -> FileEntry {
 
     FileEntry {
         name: name.unwrap_or("/").into(),
-        kind: kind.into(),
+        kind,
         size: entry.size.to_string(),
         mode: entry.mode & 0o777,
         permissions: permissions_text(type_letter, entry.mode),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Query, State};
 use axum::http::{HeaderMap, StatusCode};
-use dormouse_api::sandbox::{Lifecycle, Sandbox};
+use dormouse_api::sandbox::{Lifecycle, RunState, Sandbox, TimeoutAction};
 use dormouse_api::units::timestamp;
 use dormouse_api::usage::Sample;
 use dormouse_base::UserId;
@@ -15,7 +15,7 @@ use dormouse_http_common::notice;
 use dormouse_http_common::paging::{Page, Paging, by_time};
 use dormouse_node::Node;
 use dormouse_node::credentials::{Credential, Scope};
-use dormouse_node::sandbox_view::{describe, started_at, state_name};
+use dormouse_node::sandbox_view::{describe, run_state, started_at};
 use dormouse_sandbox::{AtEnd, Lifetime, Spec};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
@@ -58,12 +58,12 @@ pub fn describe_with_tokens(
 
 fn describe_lifecycle(lifetime: Lifetime) -> Lifecycle {
     let on_timeout = match lifetime.at_end {
-        AtEnd::Delete => "kill",
-        AtEnd::Pause | AtEnd::PauseCold => "pause",
+        AtEnd::Delete => TimeoutAction::Kill,
+        AtEnd::Pause | AtEnd::PauseCold => TimeoutAction::Pause,
     };
     Lifecycle {
         auto_resume: lifetime.auto_resume,
-        on_timeout: on_timeout.into(),
+        on_timeout,
     }
 }
 
@@ -120,7 +120,7 @@ async fn list_sandboxes(
 /// The conditions that a sandbox must meet to be listed.
 struct Filter {
     /// With none, every state matches.
-    states: Vec<String>,
+    states: Vec<RunState>,
     /// The keys and values that the sandbox's metadata must have.
     metadata: Vec<(String, String)>,
     started_after_ms: Option<i64>,
@@ -156,8 +156,7 @@ impl Filter {
             return false;
         }
 
-        let state = state_name(sandbox);
-        if !self.states.is_empty() && !self.states.iter().any(|wanted| wanted == state) {
+        if !self.states.is_empty() && !self.states.contains(&run_state(sandbox)) {
             return false;
         }
 
@@ -179,12 +178,13 @@ impl Filter {
     }
 }
 
-fn parse_states(list: &str) -> Result<Vec<String>> {
+fn parse_states(list: &str) -> Result<Vec<RunState>> {
     let mut states = Vec::new();
     for state in list.split(',') {
         match state {
             "" => {}
-            "running" | "paused" => states.push(state.to_owned()),
+            "running" => states.push(RunState::Running),
+            "paused" => states.push(RunState::Paused),
             _ => {
                 return Err(Error::invalid(
                     "`state` must be `running`, `paused`, or both with a comma",

@@ -12,6 +12,7 @@ use dormouse_agent::chats::Start;
 use dormouse_agent::repository::RepositoryRequest;
 use dormouse_api::chat as api;
 use dormouse_api::event::LoggedEvent;
+use dormouse_api::sandbox::SandboxState;
 use dormouse_api::units::timestamp;
 use dormouse_base::{ApprovalId, ChatId};
 use dormouse_chat::{Approval, Entry, Latest, Log};
@@ -25,7 +26,6 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::bodies::variant_name;
 use super::repositories::describe_checkout;
 use crate::App;
 use crate::idempotency::Attempt;
@@ -298,7 +298,7 @@ pub fn describe(summary: Summary) -> api::Chat {
         latest,
         unread: chat.notifiable_seq > chat.read_seq,
         sandbox: chat.sandbox.map(String::from).unwrap_or_default(),
-        sandbox_state: sandbox_state.map(|state| state.name().into()),
+        sandbox_state: sandbox_state.map(SandboxState::from),
         repository: checkout.map(|checkout| describe_checkout(checkout, watch)),
         parent,
         task: chat.spec.task.map(|task| task.name),
@@ -312,7 +312,7 @@ pub fn describe(summary: Summary) -> api::Chat {
 
 fn describe_latest(latest: Latest) -> api::Latest {
     api::Latest {
-        kind: variant_name(latest.kind),
+        kind: latest.kind,
         text: latest.text,
     }
 }

@@ -25,7 +25,7 @@ pub fn routes() -> OpenApiRouter<App> {
 /// Says which kernel sandboxes run on. Only the operator may ask.
 #[utoipa::path(get, path = "/api/v1/kernel", responses((status = 200, body = Kernel)))]
 async fn get_kernel(_: Operator, State(app): State<App>) -> Json<Kernel> {
-    let kind = kernel::in_use(&app).name().to_owned();
+    let kind = kernel::in_use(&app);
     Json(Kernel { kind })
 }
 

@@ -11,7 +11,7 @@ use dormouse_api::units::timestamp;
 use dormouse_http_common::auth::OwnMemory;
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
-use dormouse_memory::{Forget, Memory, Problem, Survey};
+use dormouse_memory::{Forget, Memory, Problem, ProblemKind, Survey};
 use dormouse_node::memories;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -213,10 +213,20 @@ fn describe(memory: &Memory) -> api::Memory {
 }
 
 fn describe_problem(problem: Problem) -> api::Problem {
+    let kind = match problem.kind {
+        ProblemKind::BrokenLink => api::ProblemKind::BrokenLink,
+        ProblemKind::BrokenAnchor => api::ProblemKind::BrokenAnchor,
+        ProblemKind::Frontmatter => api::ProblemKind::Frontmatter,
+        ProblemKind::Id => api::ProblemKind::Id,
+        ProblemKind::DuplicateId => api::ProblemKind::DuplicateId,
+        ProblemKind::Status => api::ProblemKind::Status,
+        ProblemKind::Name => api::ProblemKind::Name,
+        ProblemKind::Conflict => api::ProblemKind::Conflict,
+    };
     api::Problem {
         path: problem.path,
         line: problem.line,
-        kind: problem.kind.as_str().into(),
+        kind,
         message: problem.message,
     }
 }

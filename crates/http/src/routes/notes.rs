@@ -13,7 +13,7 @@ use dormouse_http_common::downloads::saved_as;
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
 use dormouse_memory::LogFilter;
-use dormouse_memory::{Author, Commit, Entry, FileChange, Hit};
+use dormouse_memory::{Author, AuthorKind, Commit, Entry, FileChange, Hit};
 use dormouse_node::memories::{self, FoundNote};
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -277,10 +277,15 @@ fn describe_note(FoundNote { path, page }: FoundNote) -> api::Note {
 }
 
 fn describe_commit(commit: Commit) -> api::Commit {
+    let by = match commit.by {
+        AuthorKind::Sandbox => api::AuthorKind::Sandbox,
+        AuthorKind::Person => api::AuthorKind::Person,
+        AuthorKind::Server => api::AuthorKind::Server,
+    };
     api::Commit {
         id: commit.id,
         author: commit.author,
-        by: commit.by.as_str().into(),
+        by,
         time: timestamp(commit.time),
         subject: commit.subject,
         paths: commit.paths,

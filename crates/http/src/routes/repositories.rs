@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use dormouse_agent::repository::{self, Change, Changes, Watch};
 use dormouse_api::repository as api;
 use dormouse_chat::Checkout;
-use dormouse_forge::{Forge, Identity, Pull, Repository};
+use dormouse_forge::{Forge, Identity, Kind, Pull, PullState, Repository};
 use dormouse_http_common::auth::{ActingAsSelf, OwnChat};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
@@ -15,7 +15,6 @@ use serde::Deserialize;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::bodies::variant_name;
 use crate::App;
 
 const DEFAULT_FORGE: &str = "github.com";
@@ -200,9 +199,13 @@ async fn open_pull(
 
 fn describe_forge(forge: Forge) -> api::Forge {
     let account = forge.spec;
+    let kind = match account.kind {
+        Kind::GitHub => api::ForgeKind::GitHub,
+        Kind::Gitea => api::ForgeKind::Gitea,
+    };
     api::Forge {
         name: forge.name,
-        kind: variant_name(account.kind),
+        kind,
         url: account.url(),
         login: account.login,
         git_name: account.name,
@@ -232,10 +235,15 @@ pub fn describe_checkout(checkout: Checkout, watch: Option<Watch>) -> api::Check
 }
 
 fn describe_pull(pull: Pull) -> api::Pull {
+    let state = match pull.state {
+        PullState::Open => api::PullState::Open,
+        PullState::Closed => api::PullState::Closed,
+        PullState::Merged => api::PullState::Merged,
+    };
     api::Pull {
         number: pull.number,
         url: pull.url,
-        state: variant_name(pull.state),
+        state,
     }
 }
 
@@ -251,7 +259,7 @@ fn describe_changes(changes: Changes) -> api::Diff {
 fn describe_change(change: Change) -> api::FileDiff {
     api::FileDiff {
         path: change.path,
-        kind: change.kind.into(),
+        kind: change.kind,
         added: change.added,
         removed: change.removed,
         patch: change.patch,

@@ -45,22 +45,6 @@ pub enum ProblemKind {
     BrokenAnchor,
 }
 
-impl ProblemKind {
-    /// The name that the API gives to this kind.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Frontmatter => "frontmatter",
-            Self::Id => "id",
-            Self::DuplicateId => "duplicate_id",
-            Self::Status => "status",
-            Self::Name => "name",
-            Self::Conflict => "conflict",
-            Self::BrokenLink => "broken_link",
-            Self::BrokenAnchor => "broken_anchor",
-        }
-    }
-}
-
 impl Memory {
     pub async fn check(&self) -> Result<Report> {
         let select = |mut index| async move {

@@ -42,15 +42,6 @@ impl AuthorKind {
             Self::Person
         }
     }
-
-    /// The name that the API gives to this kind.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Sandbox => "sandbox",
-            Self::Person => "person",
-            Self::Server => "server",
-        }
-    }
 }
 
 /// Which commits a log lists.

@@ -1,6 +1,6 @@
 //! The log that a user sees of their build.
 
-use dormouse_api::template::LogEntry;
+use dormouse_api::template::{LogEntry, LogLevel};
 use dormouse_api::units::timestamp;
 use dormouse_base::now;
 use parking_lot::Mutex;
@@ -23,11 +23,11 @@ struct Content {
 impl Log {
     /// Adds a line of the build's own.
     pub fn info(&self, text: impl AsRef<str>) {
-        self.add("info", text.as_ref());
+        self.add(LogLevel::Info, text.as_ref());
     }
 
     pub fn warn(&self, text: impl AsRef<str>) {
-        self.add("warn", text.as_ref());
+        self.add(LogLevel::Warn, text.as_ref());
     }
 
     /// Adds a line that a step has printed, unless the log is full.
@@ -59,10 +59,10 @@ impl Log {
         self.0.lock().bytes >= MAX_BYTES
     }
 
-    fn add(&self, level: &str, text: &str) {
+    fn add(&self, level: LogLevel, text: &str) {
         let entry = LogEntry {
             timestamp: timestamp(now()),
-            level: level.into(),
+            level,
             message: sanitize(text),
         };
         let mut content = self.0.lock();

@@ -2,7 +2,7 @@
 //!
 //! docs/owner/tools.md says where each address is documented.
 
-use dormouse_api::tools::{NewConnection, Offer};
+use dormouse_api::tools::{NewConnection, Offer, Requirement};
 use dormouse_base::clip;
 
 use crate::error::Error;
@@ -20,35 +20,14 @@ struct Service {
     scope: Option<&'static str>,
 }
 
-/// What the owner must provide to connect a service.
-#[derive(Clone, Copy)]
-enum Requirement {
-    Nothing,
-    Key,
-    OAuthClient,
-    MailAccount,
-}
-
-impl Requirement {
-    /// The requirement's name in the API.
-    fn name(self) -> &'static str {
-        match self {
-            Self::Nothing => "nothing",
-            Self::Key => "key",
-            Self::OAuthClient => "client",
-            Self::MailAccount => "mail",
-        }
-    }
-
-    /// What the request lacks. A key will do for an OAuth client, and a client for a key.
-    fn missing_from(self, new: &NewConnection) -> Option<&'static str> {
-        let has_credentials = new.key.is_some() || new.oauth.client_id.is_some();
-        match self {
-            Self::Key if !has_credentials => Some("a key"),
-            Self::OAuthClient if !has_credentials => Some("a client's id and secret"),
-            Self::MailAccount if new.mail.is_none() => Some("an address"),
-            _ => None,
-        }
+/// What the request lacks. A key will do for an OAuth client, and a client for a key.
+fn missing_from(new: &NewConnection, needs: Requirement) -> Option<&'static str> {
+    let has_credentials = new.key.is_some() || new.oauth.client_id.is_some();
+    match needs {
+        Requirement::Key if !has_credentials => Some("a key"),
+        Requirement::OAuthClient if !has_credentials => Some("a client's id and secret"),
+        Requirement::MailAccount if new.mail.is_none() => Some("an address"),
+        _ => None,
     }
 }
 
@@ -123,7 +102,7 @@ impl Service {
         Offer {
             name: self.name.to_owned(),
             title: self.title.to_owned(),
-            needs: self.needs.name().to_owned(),
+            needs: self.needs,
             hint: self.hint.to_owned(),
             help_url: self.help_url.map(str::to_owned),
         }
@@ -148,7 +127,7 @@ pub fn apply(new: &mut NewConnection) -> Result<(), Error> {
         )));
     };
 
-    if let Some(missing) = service.needs.missing_from(new) {
+    if let Some(missing) = missing_from(new, service.needs) {
         let mut message = format!("{} needs {missing}. {}", service.title, service.hint);
         if let Some(help_url) = service.help_url {
             message += &format!(" {help_url}");

@@ -72,13 +72,13 @@ impl Spec {
     /// The connection as the API shows it.
     pub fn describe(&self, name: &str) -> api::Connection {
         let (kind, sandbox) = match &self.kind {
-            Kind::Remote { .. } => ("remote", None),
-            Kind::Local { sandbox, .. } => ("local", Some(sandbox.to_string())),
-            Kind::Mail(_) => ("mail", None),
+            Kind::Remote { .. } => (api::ConnectionKind::Remote, None),
+            Kind::Local { sandbox, .. } => (api::ConnectionKind::Local, Some(sandbox.to_string())),
+            Kind::Mail(_) => (api::ConnectionKind::Mail, None),
         };
         api::Connection {
             name: name.to_owned(),
-            kind: kind.to_owned(),
+            kind,
             target: self.target(),
             sandbox,
             tools: self.offered_tools().len(),
