@@ -3183,6 +3183,11 @@ export interface components {
         };
         /** @enum {string} */
         Approve: "ask" | "auto";
+        /**
+         * @description The kind of a commit's author.
+         * @enum {string}
+         */
+        AuthorKind: "sandbox" | "person" | "server";
         /** @description Whether traffic resumes a paused sandbox. */
         AutoResume: {
             enabled: boolean;
@@ -3270,6 +3275,16 @@ export interface components {
              */
             url?: string | null;
         };
+        /**
+         * @description Who made a call: a chat's main agent, a task agent, a sandbox without a chat, or the owner.
+         * @enum {string}
+         */
+        CallerRole: "main" | "task" | "sandbox" | "owner";
+        /**
+         * @description How a file has changed.
+         * @enum {string}
+         */
+        ChangeKind: "added" | "deleted" | "renamed" | "modified";
         Changes: {
             chats: components["schemas"]["Chat"][];
             deleted: string[];
@@ -3296,8 +3311,7 @@ export interface components {
             repository?: components["schemas"]["Checkout"] | null;
             /** @description The id of the chat's sandbox. It is empty for a repository chat before its first message. */
             sandbox: string;
-            /** @description The sandbox's state. It is null if the chat has no sandbox; the next message makes one. */
-            sandbox_state?: string | null;
+            sandbox_state?: components["schemas"]["SandboxState"] | null;
             /** @description For a task agent's chat, the name that other agents call it. */
             task?: string | null;
             /** @description The chat's title, which is the start of its first message until it is renamed. */
@@ -3350,8 +3364,8 @@ export interface components {
         };
         Commit: {
             author: string;
-            /** @description Who made the commit, according to the commit itself: `sandbox`, `person` or `server`. */
-            by: string;
+            /** @description Who made the commit, according to the commit itself. */
+            by: components["schemas"]["AuthorKind"];
             id: string;
             /** @description The first 20 paths that the commit changes. */
             paths: string[];
@@ -3407,8 +3421,7 @@ export interface components {
         };
         /** @description A connected MCP server or mail account. */
         Connection: {
-            /** @description `remote`, `local` or `mail`. */
-            kind: string;
+            kind: components["schemas"]["ConnectionKind"];
             /** @description The connection's name, which is also the namespace of its tools. */
             name: string;
             /** @description Why the last attempt to connect failed, if it did. */
@@ -3425,6 +3438,11 @@ export interface components {
             /** @description The number of tools that the connection has. */
             tools: number;
         };
+        /**
+         * @description What a connection leads to: a remote MCP server, a local one in a sandbox, or a mail account.
+         * @enum {string}
+         */
+        ConnectionKind: "remote" | "local" | "mail";
         /** @description The body of `Connect`, `SendInput`, `CloseStdin`, `SendSignal`, `Update` and `Acknowledge`. */
         Control: {
             dormouse?: components["schemas"]["ControlExtras"];
@@ -3690,8 +3708,7 @@ export interface components {
             added: number;
             /** @description Whether `patch` was truncated. */
             cut: boolean;
-            /** @description `added`, `deleted`, `renamed` or `modified`. */
-            kind: string;
+            kind: components["schemas"]["ChangeKind"];
             /** @description The hunks of a unified diff. A binary file has none. */
             patch: string;
             path: string;
@@ -3716,23 +3733,29 @@ export interface components {
             /** @description The size in bytes, as a decimal string. */
             size: string;
             symlinkTarget?: string | null;
-            /**
-             * @description `FILE_TYPE_FILE`, `FILE_TYPE_DIRECTORY` or `FILE_TYPE_SYMLINK`. A symbolic link has the type
-             *     of its target, if the target exists.
-             */
-            type: string;
+            /** @description A symbolic link has the type of its target, if the target exists. */
+            type: components["schemas"]["FileKind"];
         };
         /** @description A change in a folder that is being watched. */
         FileEvent: {
             entry?: components["schemas"]["FileEntry"] | null;
             /** @description The path of what has changed, relative to the watched folder. */
             name: string;
-            /** @description `EVENT_TYPE_` followed by `CREATE`, `WRITE`, `REMOVE`, `RENAME` or `CHMOD`. */
-            type: string;
+            type: components["schemas"]["FileEventKind"];
         };
+        /**
+         * @description What has happened to a watched file.
+         * @enum {string}
+         */
+        FileEventKind: "EVENT_TYPE_CREATE" | "EVENT_TYPE_WRITE" | "EVENT_TYPE_REMOVE" | "EVENT_TYPE_RENAME" | "EVENT_TYPE_CHMOD";
         FileEvents: {
             events: components["schemas"]["FileEvent"][];
         };
+        /**
+         * @description The type of a file.
+         * @enum {string}
+         */
+        FileKind: "FILE_TYPE_FILE" | "FILE_TYPE_DIRECTORY" | "FILE_TYPE_SYMLINK";
         FilePatch: {
             /**
              * @description The hunks of a unified diff. Empty for a file that is not text, and once the patches exceed
@@ -3766,14 +3789,18 @@ export interface components {
         Forge: {
             git_email: string;
             git_name: string;
-            /** @description `github`, or `gitea` for both Gitea and Forgejo. */
-            kind: string;
+            kind: components["schemas"]["ForgeKind"];
             /** @description The account's user name at the forge. */
             login: string;
             /** @description The forge's host, with its port unless that is 443. */
             name: string;
             url: string;
         };
+        /**
+         * @description The software that a forge runs. `gitea` stands for both Gitea and Forgejo.
+         * @enum {string}
+         */
+        ForgeKind: "github" | "gitea";
         /** @description A request to remove things for good from a memory, its history and its chats. */
         Forget: {
             /**
@@ -3946,17 +3973,22 @@ export interface components {
          */
         ItemKind: "login" | "card" | "address" | "code";
         Kernel: {
-            /** @description The kernel that guests boot: `lean`, `debian`, or for containers `host`. */
-            kind: string;
+            kind: components["schemas"]["KernelKind"];
         };
+        /**
+         * @description The kernel that guests boot. Containers run on the host's own.
+         * @enum {string}
+         */
+        KernelKind: "host" | "debian" | "lean";
         Latest: {
-            /**
-             * @description What last happened: `sent`, `finished`, `failed`, `stopped`, `needs_you`, or `notified` for
-             *     a message that the agent sent with `tools notify`.
-             */
-            kind: string;
+            kind: components["schemas"]["LatestKind"];
             text: string;
         };
+        /**
+         * @description What last happened in a chat. `notified` is a message that the agent sent with `tools notify`.
+         * @enum {string}
+         */
+        LatestKind: "sent" | "stopped" | "finished" | "failed" | "needs_you" | "notified";
         /** @description A browser that an agent or its owner is using. */
         Lease: {
             /** @description The agent that holds the lease, or the sandbox if that belongs to no chat. */
@@ -3977,15 +4009,18 @@ export interface components {
         LeaseMode: "any" | "read" | "write";
         Lifecycle: {
             autoResume: boolean;
-            /** @description `kill` or `pause`. */
-            onTimeout: string;
+            onTimeout: components["schemas"]["TimeoutAction"];
         };
         LogEntry: {
-            /** @description `info` or `warn`. */
-            level: string;
+            level: components["schemas"]["LogLevel"];
             message: string;
             timestamp: string;
         };
+        /**
+         * @description The severity of an entry in a build's log.
+         * @enum {string}
+         */
+        LogLevel: "info" | "warn";
         /** @description The credentials for a registry. */
         Login: {
             /**
@@ -4486,11 +4521,7 @@ export interface components {
             help_url?: string | null;
             hint: string;
             name: string;
-            /**
-             * @description What the owner must give: `key`, `client` (an OAuth client's id and secret), `mail`, or
-             *     `nothing`.
-             */
-            needs: string;
+            needs: components["schemas"]["Requirement"];
             title: string;
         };
         /** @description A harness that is installed, or that can be. */
@@ -4552,6 +4583,11 @@ export interface components {
              */
             force?: boolean;
         };
+        /**
+         * @description What a paused sandbox has kept: its RAM and its disk (`full`), or only its disk (`filesystem`).
+         * @enum {string}
+         */
+        PauseMode: "full" | "filesystem";
         /** @description The body of `Stat`, `MakeDir`, `Remove`, `ListDir`, `WatchDir` and `CreateWatcher`. */
         Place: {
             /**
@@ -4684,15 +4720,16 @@ export interface components {
             port: number;
         };
         Problem: {
-            /**
-             * @description `broken_link`, `broken_anchor`, `frontmatter`, `id`, `duplicate_id`, `status`, `name` or
-             *     `conflict`.
-             */
-            kind: string;
+            kind: components["schemas"]["ProblemKind"];
             line: number;
             message: string;
             path: string;
         };
+        /**
+         * @description What is wrong in a note.
+         * @enum {string}
+         */
+        ProblemKind: "broken_link" | "broken_anchor" | "frontmatter" | "id" | "duplicate_id" | "status" | "name" | "conflict";
         Process: {
             config: components["schemas"]["Config"];
             /** Format: int32 */
@@ -4778,10 +4815,14 @@ export interface components {
         Pull: {
             /** Format: int64 */
             number: number;
-            /** @description `open`, `closed` or `merged`. */
-            state: string;
+            state: components["schemas"]["PullState"];
             url: string;
         };
+        /**
+         * @description The state of a pull request.
+         * @enum {string}
+         */
+        PullState: "open" | "closed" | "merged";
         PushKeys: {
             auth: string;
             p256dh: string;
@@ -4818,7 +4859,7 @@ export interface components {
             awake?: number | null;
             /**
              * Format: int64
-             * @description The space that sandboxes and snapshots take on the host's disk.
+             * @description The space that the user's sandboxes, chats and other data take on the host's disk.
              * @default null
              */
             disk_mib?: number | null;
@@ -4930,6 +4971,11 @@ export interface components {
             tags: string[];
             templateID: string;
         };
+        /**
+         * @description What the owner must give to connect a service. `client` is an OAuth client's id and secret.
+         * @enum {string}
+         */
+        Requirement: "nothing" | "key" | "client" | "mail";
         RestoreUnsaved: {
             /**
              * @description The files to restore. An empty list means all of them.
@@ -4958,6 +5004,11 @@ export interface components {
             /** @description The line of the file on which the row starts. */
             row: number;
         };
+        /**
+         * @description A sandbox's state in E2B's terms.
+         * @enum {string}
+         */
+        RunState: "running" | "paused";
         /** @description What a sandbox was using of the host at one moment, in E2B's shape. Sizes are in bytes. */
         Sample: {
             /** Format: int32 */
@@ -5005,14 +5056,12 @@ export interface components {
             memoryMB: number;
             metadata: components["schemas"]["BTreeMap"];
             network?: components["schemas"]["Network"] | null;
-            /** @description What is kept while the sandbox is paused: `full` or `filesystem`. */
-            pauseMode?: string | null;
+            pauseMode?: components["schemas"]["PauseMode"] | null;
             /** Format: int64 */
             pausedRetentionSeconds?: number | null;
             sandboxID: string;
             startedAt: string;
-            /** @description `running` or `paused`. */
-            state: string;
+            state: components["schemas"]["RunState"];
             templateID: string;
             /** @description The token for the sandbox's ports, unless they are public. Left out of lists. */
             trafficAccessToken?: string | null;
@@ -5037,11 +5086,16 @@ export interface components {
             restored?: boolean;
             /** @description The names of the template's services, such as `desktop` or `model`. */
             services?: string[];
-            /** @description `starting`, `awake`, `asleep`, `cold` or `failed`. */
-            state: string;
+            state: components["schemas"]["SandboxState"];
             /** Format: int32 */
             vmmPid?: number | null;
         };
+        /**
+         * @description The state of a sandbox's machine. One that is `asleep` has saved RAM, and one that is `cold` or
+         *     `failed` has only its disk.
+         * @enum {string}
+         */
+        SandboxState: "starting" | "awake" | "asleep" | "cold" | "failed";
         /** @description A message that is sent to a chat at set times. */
         Schedule: {
             /** @description The id of the chat that gets the message. */
@@ -5370,6 +5424,11 @@ export interface components {
              */
             timeout: number;
         };
+        /**
+         * @description What happens to a sandbox at its timeout.
+         * @enum {string}
+         */
+        TimeoutAction: "kill" | "pause";
         /** @description Counts of tokens. No token is in two of them. */
         TokenUsage: {
             /**
@@ -5410,8 +5469,7 @@ export interface components {
             id: string;
             /** @description The tool's name, as `NAMESPACE.ACTION`. */
             path: string;
-            /** @description Who made the call: `main`, `task`, `sandbox` or `owner`. */
-            role: string;
+            role: components["schemas"]["CallerRole"];
             sandbox?: string | null;
             /** @description `asking`, `running`, `done`, `failed`, `unknown`, `invalid`, `denied` or `rejected`. */
             status: string;
