@@ -107,13 +107,15 @@ endif
 test-on-vms:
 	$(RUN_TESTS) $(addprefix --skip ,$(ABOVE_THE_MACHINE))
 
+# These tests wait the most, above all for a template that another builds, so they get a further slot.
 test-on-containers:
-	DORMOUSE_TEST_DRIVER=container $(RUN_TESTS) $(ABOVE_THE_MACHINE) $(ON_CONTAINERS_TOO)
+	DORMOUSE_TEST_DRIVER=container DORMOUSE_TEST_SLOTS=$$(($$(nproc) + 1)) \
+		$(RUN_TESTS) $(ABOVE_THE_MACHINE) $(ON_CONTAINERS_TOO)
 	$(RUN_DOC_TESTS)
 
 # Runs every test on VMs, the slow ones too. Then some again: with the portable way of saving RAM, on the lean kernel,
 # and on containers.
-test-full: setup-full test-ready $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64) $(RELEASED)
+test-full: setup-full test-ready client $(LLAMA) $(MODELS) $(SYSTEMS) $(ARM64) $(RELEASED)
 	DORMOUSE_TEST_RELEASED_PROGRAM=$(abspath $(RELEASED)) $(RUN_TESTS) --include-ignored
 	DORMOUSE_TEST_SAVE_RAM=full $(RUN_VM_TESTS)
 	DORMOUSE_TEST_KERNEL=lean $(RUN_VM_TESTS) --include-ignored $(ON_THE_KERNEL)
@@ -133,10 +135,11 @@ test-ready: $(if $(IS_ROOT),setup-compiler,setup-test)
 
 lint: lint-rust lint-others
 
+# The last line lints the CLI without the server. Naming the workspace lets it reuse the compiled dependencies.
 lint-rust: setup-compiler
 	cargo fmt --all --check
 	$(CARGO_WITH_CLIPPY) test --workspace --locked --all-targets --no-run
-	cargo clippy -p dormouse --no-default-features --locked -- -D warnings
+	$(CARGO_WITH_CLIPPY) test --workspace --locked --no-default-features --bin dormouse --no-run
 
 lint-others: setup-test $(RUFF) $(SDK) $(WEB_TOOLS) $(EXAMPLE_TOOLS)
 	$(RUFF) check --no-cache --quiet crates examples recipes
