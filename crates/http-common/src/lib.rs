@@ -9,6 +9,7 @@ pub mod downloads;
 pub mod error;
 pub mod events;
 pub mod extract;
+pub mod handler;
 pub mod links;
 pub mod notice;
 pub mod paging;

@@ -14,13 +14,13 @@ use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
 use dormouse_http_common::paging::{Page, Paging};
+use dormouse_http_common::routes;
 use dormouse_node::Node;
 use dormouse_sandbox::{Sizes, Spec};
 use dormouse_templates::Version;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::templates::{describe_build_of, no_such_template, tags_of_build};
 use crate::quirks::{Quirks, refuse_unknown_keys};

@@ -10,12 +10,12 @@ use dormouse_base::{EndUserId, UserId};
 use dormouse_http_common::auth::{ActingUser, Authenticated};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{Body, header};
+use dormouse_http_common::routes;
 use dormouse_node::creating::{self, Egress, MemoryOptions, Options, PortAccess, Source};
 use dormouse_node::end_users::check_end_user;
 use dormouse_node::{Node, policies};
 use dormouse_sandbox::{END_USER, Policy, Sizes};
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::lifetimes::lifetime_of_new;
 use super::network::parse_policy;

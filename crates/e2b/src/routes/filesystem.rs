@@ -15,6 +15,7 @@ use dormouse_api::units::timestamp;
 use dormouse_http_common::auth::OpenedByToken;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{Body, Enveloped};
+use dormouse_http_common::routes;
 use dormouse_link::files::{Change, Entry, Event, Operation};
 use dormouse_node::Node;
 use dormouse_sandbox::{Lease, Sandbox};
@@ -23,7 +24,6 @@ use rustix::fs::FileType;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::connect::{Call, Unary, empty_response, end_with_error, failed_stream, stream_response};
 

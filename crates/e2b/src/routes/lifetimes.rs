@@ -12,11 +12,11 @@ use dormouse_api::sandbox::{Connect, NewSandbox, Pause, Retention, Sandbox, Time
 use dormouse_http_common::auth::{Authenticated, OwnSandbox};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
+use dormouse_http_common::routes;
 use dormouse_node::Node;
 use dormouse_node::pausing::{self, PauseOptions, ResumeOptions};
 use dormouse_sandbox::{AtEnd, Lifetime, Sizes};
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::sandboxes::describe_with_tokens;
 use crate::quirks::Quirks;

@@ -12,10 +12,10 @@ use dormouse_base::UserId;
 use dormouse_http_common::auth::OwnSandbox;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
+use dormouse_http_common::routes;
 use dormouse_node::{Node, policies, policy_changes};
 use dormouse_sandbox::{HeaderRule, HostPattern, Policy, Sandbox};
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::quirks::{Quirks, refuse_unknown_keys};
 

@@ -11,8 +11,8 @@ use dormouse_api::usage::Sample;
 use dormouse_base::UserId;
 use dormouse_http_common::auth::{ActingUser, Authenticated, OwnSandbox};
 use dormouse_http_common::error::{Error, Result};
-use dormouse_http_common::notice;
 use dormouse_http_common::paging::{Page, Paging, by_time};
+use dormouse_http_common::{notice, routes};
 use dormouse_node::Node;
 use dormouse_node::credentials::{Credential, Scope};
 use dormouse_node::sandbox_view::{describe, run_state, started_at};
@@ -21,7 +21,6 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::network::describe_network;
 use crate::names::matches_filter;

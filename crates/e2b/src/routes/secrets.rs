@@ -11,9 +11,9 @@ use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
 use dormouse_http_common::paging::{Page, Paging};
+use dormouse_http_common::routes;
 use dormouse_node::{Node, policies, secrets};
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 pub fn routes() -> OpenApiRouter<Arc<Node>> {
     OpenApiRouter::new()

@@ -12,12 +12,12 @@ use dormouse_http_common::auth::{ActingUser, Authenticated, OwnSandbox};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
 use dormouse_http_common::paging::{Page, Paging, by_time};
+use dormouse_http_common::routes;
 use dormouse_node::credentials::Credential;
 use dormouse_node::{Node, template_names};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::lifetimes::lifetime_of_fork;
 use super::sandboxes::describe_with_tokens;

@@ -14,13 +14,13 @@ use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
 use dormouse_http_common::paging::{Page, Paging};
+use dormouse_http_common::routes;
 use dormouse_node::Node;
 use dormouse_node::sandbox_view::ENVD_VERSION;
 use dormouse_node::template_names::{self, SourceNames};
 use dormouse_sandbox::{Sandbox, Sizes};
 use dormouse_templates::{DEFAULT_TAG, Version};
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::names::snapshot_name;
 use crate::quirks::Quirks;

@@ -18,13 +18,13 @@ use dormouse_http_common::auth::{ActingAsSelf, Authenticated};
 use dormouse_http_common::cutoff::Cutoff;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{header, query_values};
+use dormouse_http_common::routes;
 use dormouse_node::credentials::Credential;
 use dormouse_node::{Node, uploads};
 use futures_util::{TryStreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 const LINK_LIFETIME_MS: i64 = 24 * 3_600_000;
 const READ_AHEAD_CHUNKS: usize = 4;

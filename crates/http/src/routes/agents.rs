@@ -8,10 +8,10 @@ use dormouse_chat::{Agent, AgentSpec, LoopSpec};
 use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
+use dormouse_http_common::routes;
 use dormouse_node::{Node, agents, policies};
 use dormouse_sandbox::Sizes;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::bodies::variant_name;
 use crate::App;

@@ -11,12 +11,11 @@ use dormouse_api::units::timestamp;
 use dormouse_gateway::audit::Entry;
 use dormouse_http_common::auth::OwnSandbox;
 use dormouse_http_common::error::{Error, Result};
-use dormouse_http_common::events;
+use dormouse_http_common::{events, routes};
 use dormouse_sandbox::Sandbox;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

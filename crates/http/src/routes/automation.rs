@@ -11,9 +11,9 @@ use dormouse_http_common::auth::{ActingUser, Authenticated, OwnChat};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::{self, Body, header};
 use dormouse_http_common::links::origin_for;
+use dormouse_http_common::routes;
 use dormouse_node::triggers::{self, TriggerWithEndUser};
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

@@ -10,10 +10,10 @@ use dormouse_http_common::auth::ActingPrincipal;
 use dormouse_http_common::cutoff::Cutoff;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
+use dormouse_http_common::routes;
 use dormouse_node::browsers;
 use serde_json::Value;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::live_view;
 use crate::App;

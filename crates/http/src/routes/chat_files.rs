@@ -13,13 +13,12 @@ use dormouse_base::ChatId;
 use dormouse_http_common::auth::OwnChat;
 use dormouse_http_common::downloads::saved_as;
 use dormouse_http_common::error::Result;
-use dormouse_http_common::extract;
+use dormouse_http_common::{extract, routes};
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio_util::io::ReaderStream;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

@@ -19,12 +19,11 @@ use dormouse_chat::{Approval, Entry, Latest, Log};
 use dormouse_http_common::auth::{ActingUser, Authenticated, OwnChat};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
-use dormouse_http_common::{events, notice};
+use dormouse_http_common::{events, notice, routes};
 use dormouse_node::chats::{self, NewChat, Summary};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::repositories::describe_checkout;
 use crate::App;

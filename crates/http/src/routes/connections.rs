@@ -9,11 +9,11 @@ use dormouse_http_common::auth::{ActingAsSelf, Authenticated};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
 use dormouse_http_common::links::origin_for;
+use dormouse_http_common::routes;
 use dormouse_node::connections::{self, Callback};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

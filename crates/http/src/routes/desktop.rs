@@ -8,6 +8,7 @@ use bytes::Bytes;
 use dormouse_http_common::auth::{Authenticated, OwnSandbox};
 use dormouse_http_common::cutoff::Cutoff;
 use dormouse_http_common::error::Result;
+use dormouse_http_common::routes;
 use dormouse_link::Stream;
 use dormouse_templates::desktop;
 use futures_util::stream::{SplitSink, SplitStream};
@@ -15,7 +16,6 @@ use futures_util::{SinkExt, StreamExt};
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio_util::io::ReaderStream;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::devices::refuse_other_origins;
 use crate::state::App;

@@ -14,12 +14,12 @@ use dormouse_http_common::auth::{ActingAsSelf, Authenticated, PairedDevice, This
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{Body, promptly};
 use dormouse_http_common::links::origin_for;
+use dormouse_http_common::routes;
 use dormouse_node::push;
 use dormouse_node::push::web_push::Subscription;
 use dormouse_templates::{Library, ModelApi};
 use qrcode::{EcLevel, QrCode};
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::devices;
 use crate::pairings::Pairings;

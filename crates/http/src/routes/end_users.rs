@@ -10,10 +10,10 @@ use dormouse_api::memory::EndUser;
 use dormouse_base::EndUserId;
 use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::Result;
+use dormouse_http_common::routes;
 use dormouse_node::end_users;
 use tokio_util::io::ReaderStream;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

@@ -19,13 +19,13 @@ use base64::prelude::BASE64_STANDARD;
 use dormouse_http_common::auth::OwnMemory;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{header, query_values};
+use dormouse_http_common::routes;
 use dormouse_http_common::task::run_to_end;
 use dormouse_memory::{Memory, Service};
 use futures_util::TryStreamExt;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio_util::io::ReaderStream;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::bodies;
 use crate::App;

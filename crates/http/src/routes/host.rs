@@ -10,10 +10,10 @@ use dormouse_base::SandboxId;
 use dormouse_http_common::auth::{ActingAsSelf, Operator, access_token_holder};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::header;
+use dormouse_http_common::routes;
 use dormouse_node::Node;
 use serde_json::{Value, json};
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::contract::OpenApiDocument;
 use crate::state::{App, status};

@@ -5,11 +5,10 @@ use axum::response::Response;
 use dormouse_api::chat::Changes;
 use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::Error;
-use dormouse_http_common::events;
+use dormouse_http_common::{events, routes};
 use dormouse_node::chat_feed::{ChatFeed, Update};
 use futures_util::stream;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::chats;
 use crate::App;

@@ -7,11 +7,11 @@ use axum::response::Response;
 use dormouse_api::host::{Kernel, Progress};
 use dormouse_http_common::auth::Operator;
 use dormouse_http_common::error::Result;
+use dormouse_http_common::routes;
 use dormouse_node::kernel;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::progress::run_and_report;
 use crate::App;

@@ -10,12 +10,12 @@ use dormouse_api::units::timestamp;
 use dormouse_http_common::auth::{ActingAsSelf, Operator};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::query_values;
+use dormouse_http_common::routes;
 use dormouse_node::library::{self, HarnessInstall, TemplateBuild};
 use dormouse_templates::HarnessSpec;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::bodies;
 use super::progress::run_and_report;

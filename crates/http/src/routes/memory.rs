@@ -11,13 +11,13 @@ use dormouse_api::units::timestamp;
 use dormouse_http_common::auth::OwnMemory;
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
+use dormouse_http_common::routes;
 use dormouse_memory::{Forget, Memory, Problem, ProblemKind, Survey};
 use dormouse_node::memories;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::bodies;
 use crate::App;

@@ -8,9 +8,9 @@ use axum::response::Response;
 use axum::routing::any;
 use dormouse_http_common::auth::OwnSandbox;
 use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::routes;
 use dormouse_templates::model;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::{App, previews};
 

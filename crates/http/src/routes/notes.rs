@@ -12,13 +12,13 @@ use dormouse_http_common::auth::OwnMemory;
 use dormouse_http_common::downloads::saved_as;
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
+use dormouse_http_common::routes;
 use dormouse_memory::LogFilter;
 use dormouse_memory::{Author, AuthorKind, Commit, Entry, FileChange, Hit};
 use dormouse_node::memories::{self, FoundNote};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

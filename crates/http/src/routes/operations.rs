@@ -11,12 +11,12 @@ use axum::response::IntoResponse;
 use dormouse_api::host::Cleaned;
 use dormouse_http_common::auth::{Operator, PairedDevice};
 use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::routes;
 use dormouse_node::config::Config;
 use dormouse_node::{backup, cleanup};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::state::App;
 

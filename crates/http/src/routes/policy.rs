@@ -8,11 +8,11 @@ use dormouse_api::network as api;
 use dormouse_http_common::auth::{ActingAsSelf, OwnSandbox};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
+use dormouse_http_common::routes;
 use dormouse_node::policies::{self, texts};
 use dormouse_node::policy_changes;
 use dormouse_sandbox::Policy;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

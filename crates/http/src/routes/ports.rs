@@ -17,12 +17,12 @@ use dormouse_http_common::cutoff::Cutoff;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{Body, header};
 use dormouse_http_common::paging::{Page, Paging, by_time};
+use dormouse_http_common::routes;
 use dormouse_link::Stream;
 use dormouse_sandbox::Visit;
 use dormouse_store::PreviewLinkRow;
 use hyper_util::rt::TokioIo;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::https::OverOwnTls;
 use crate::previews::{self, Origins, PreviewOptions};

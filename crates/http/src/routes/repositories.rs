@@ -10,10 +10,10 @@ use dormouse_forge::{Forge, Identity, Kind, Pull, PullState, Repository};
 use dormouse_http_common::auth::{ActingAsSelf, OwnChat};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
+use dormouse_http_common::routes;
 use dormouse_node::forges;
 use serde::Deserialize;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

@@ -6,10 +6,9 @@ use axum::http::StatusCode;
 use dormouse_api::tools::Skill;
 use dormouse_http_common::auth::ActingAsSelf;
 use dormouse_http_common::error::Result;
-use dormouse_http_common::extract;
+use dormouse_http_common::{extract, routes};
 use dormouse_node::library;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

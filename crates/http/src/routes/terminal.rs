@@ -12,6 +12,7 @@ use bytes::Bytes;
 use dormouse_http_common::auth::{Authenticated, OwnSandbox};
 use dormouse_http_common::cutoff::Cutoff;
 use dormouse_http_common::error::Result;
+use dormouse_http_common::routes;
 use dormouse_link::message::{ByteBuf, Mode, Output, Selector, Spawn, TerminalSize};
 use dormouse_node::credentials::Credential;
 use dormouse_sandbox::{Attachment, Lease, Sandbox};
@@ -21,7 +22,6 @@ use serde::Deserialize;
 use serde_json::json;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::devices::refuse_other_origins;
 use crate::state::App;

@@ -10,6 +10,7 @@ use dormouse_base::SandboxId;
 use dormouse_http_common::auth::{ActingAsSelf, ActingUser};
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
+use dormouse_http_common::routes;
 use dormouse_node::agents::{self, AgentTools};
 use dormouse_node::tool_calls;
 use dormouse_store::CallFilter;
@@ -17,7 +18,6 @@ use dormouse_tools::{Role, ToolWithPermission};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

@@ -12,6 +12,7 @@ use dormouse_http_common::auth::OwnMemory;
 use dormouse_http_common::downloads::saved_as;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::Body;
+use dormouse_http_common::routes;
 use dormouse_memory::{Unsaved, UnsavedFile};
 use dormouse_node::memories::{self, UnsavedWork};
 use dormouse_sandbox::Snapshot;
@@ -19,7 +20,6 @@ use serde::Deserialize;
 use tokio_util::io::ReaderStream;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

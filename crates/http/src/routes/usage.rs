@@ -13,8 +13,8 @@ use dormouse_base::HoldId;
 use dormouse_http_common::auth::{Operator, OwnSandbox};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
+use dormouse_http_common::routes;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

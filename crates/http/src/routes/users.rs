@@ -8,11 +8,11 @@ use dormouse_api::units::timestamp;
 use dormouse_http_common::auth::{ActingAsSelf, Operator, OperatorKey};
 use dormouse_http_common::error::Result;
 use dormouse_http_common::extract::Body;
+use dormouse_http_common::routes;
 use dormouse_node::users::{self, IssuedKey};
 use dormouse_node::{Node, quotas};
 use dormouse_store::User;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

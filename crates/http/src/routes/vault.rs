@@ -8,12 +8,12 @@ use dormouse_browser::MAX_IMPORT;
 use dormouse_http_common::auth::ActingPrincipal;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{self, Body};
+use dormouse_http_common::routes;
 use dormouse_node::browsers;
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::App;
 

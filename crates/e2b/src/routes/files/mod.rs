@@ -13,6 +13,7 @@ use axum::response::Response;
 use dormouse_api::sandbox::{Folder, FolderEntry, WrittenFile};
 use dormouse_http_common::auth::OwnSandbox;
 use dormouse_http_common::error::{Error, Result};
+use dormouse_http_common::routes;
 use dormouse_link::message::{self, Transfer};
 use dormouse_node::Node;
 use dormouse_sandbox::Sandbox;
@@ -20,7 +21,6 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use tokio::io::AsyncRead;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::query::query_value;
 use crate::signed::OpenedByTokenOrSignature;

@@ -17,13 +17,13 @@ use dormouse_api::sandbox::Map;
 use dormouse_http_common::auth::OpenedByToken;
 use dormouse_http_common::error::{Error, Result};
 use dormouse_http_common::extract::{Body, Enveloped};
+use dormouse_http_common::routes;
 use dormouse_link::message::{Process, Selector, TerminalSize};
 use dormouse_node::Node;
 use dormouse_sandbox::{Lease, Sandbox, State};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use crate::connect::{Call, Unary, empty_response, end_of_stream, failed_stream, stream_response};
 
